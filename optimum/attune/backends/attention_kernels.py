@@ -1,0 +1,146 @@
+"""Turns a forward and a backward attention kernel into `torch.library` operations that compilers can cross."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .base import Backend
+
+
+class AttentionProblem(NamedTuple):
+    """One call's arguments, checked and with no empty axis. Tensors may have any strides."""
+
+    q: Tensor  # [B, Tq, H, D]
+    k: Tensor  # [B, Tk, Hkv, D]
+    v: Tensor  # [B, Tk, Hkv, Dv]
+    sinks: Tensor | None  # [H]
+    bias: Tensor | None  # [B or 1, H or 1, Tq or 1, Tk or 1]; its dtype's lowest value masks, as -inf does
+    key_mask: Tensor | None  # bool [B, Tk]
+    cu_seqlens: Tensor | None  # int32 or int64 [N + 1]
+    seed: Tensor | None  # int64 [1], present with dropout; backward must rebuild the same mask from it
+    causal: bool
+    scale: float
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+
+class KernelBackend(Backend):
+    """A backend whose attention is a pair of kernels that keep only the output and one number per row."""
+
+    def __init__(self) -> None:
+        _owners[self.name] = self
+
+    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+        """Return `out` [B, Tq, H, Dv] and `lse` [B, H, Tq], both new and contiguous.
+
+        `lse` is the natural log of the softmax denominator, the sink included, in float32 (float64 for float64
+        inputs). It is +inf for a row with neither a key nor a sink, so that exp(score - lse) is 0 there.
+        """
+        raise NotImplementedError
+
+    def attention_backward(
+        self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return the gradients of q, k, v and, if asked, bias: new, contiguous, in their input's shape and dtype."""
+        raise NotImplementedError
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        causal: bool,
+        scale: float,
+        key_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        dropout: float,
+    ) -> Tensor:
+        # Drawn from torch's generator, so manual_seed, checkpointing and graph replay treat it as any dropout.
+        seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
+        return _forward_op(
+            self.name, q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
+        )[0]
+
+
+_owners: dict[str, KernelBackend] = {}
+_TENSOR_FIELDS = 8
+_PROBLEM_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? key_mask, Tensor? cu_seqlens, Tensor? seed, "
+    "bool causal, float scale, SymInt? window, float? softcap, float dropout"
+)
+torch.library.define("attune::attention_forward", f"(str backend, {_PROBLEM_SCHEMA}) -> (Tensor, Tensor)")
+torch.library.define(
+    "attune::attention_backward",
+    f"(str backend, Tensor out, Tensor lse, Tensor d_out, bool needs_d_bias, {_PROBLEM_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
+_forward_op = torch.ops.attune.attention_forward.default
+_backward_op = torch.ops.attune.attention_backward.default
+
+
+@torch.library.impl("attune::attention_forward", "default")
+def _forward(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
+    return _owners[backend].attention_forward(AttentionProblem(*fields))
+
+
+@torch.library.register_fake("attune::attention_forward")
+def _forward_shapes(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    batch, q_len, heads, _ = q.shape
+    lse_dtype = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(batch, q_len, heads, v.shape[3]), q.new_empty(batch, heads, q_len, dtype=lse_dtype)
+
+
+@torch.library.impl("attune::attention_backward", "default")
+def _backward(
+    backend: str, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool, *fields: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    problem = AttentionProblem(*fields)
+    d_q, d_k, d_v, d_bias = _owners[backend].attention_backward(problem, out, lse, d_out, needs_d_bias)
+    return d_q, d_k, d_v, out.new_empty(0) if d_bias is None else d_bias
+
+
+@torch.library.register_fake("attune::attention_backward")
+def _backward_shapes(
+    backend: str, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool, *fields: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, _, bias = fields[:5]
+    return *(x.new_empty(x.shape) for x in (q, k, v)), bias.new_empty(bias.shape) if needs_d_bias else out.new_empty(0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.backend, *fields = inputs
+    ctx.options = fields[_TENSOR_FIELDS:]
+    ctx.save_for_backward(*output, *fields[:_TENSOR_FIELDS])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if d_out is None:
+        return (None,) * len(ctx.needs_input_grad)
+    out, lse, *tensors = ctx.saved_tensors
+    problem = AttentionProblem(*tensors, *ctx.options)
+    needs_d_sinks, needs_d_bias = ctx.needs_input_grad[4:6]
+    d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)
+    d_sinks = None
+    if needs_d_sinks and problem.sinks is not None:
+        # A sink is a key whose value is zero: its score's gradient is -weight * (out . d_out), summed over rows.
+        weight = torch.exp(problem.sinks.to(lse.dtype)[:, None] - lse)
+        delta = (out.to(lse.dtype) * d_out).sum(dim=-1).transpose(1, 2)
+        d_sinks = -(weight * delta).sum(dim=(0, 2)).to(problem.sinks.dtype)
+    return None, d_q, d_k, d_v, d_sinks, d_bias if needs_d_bias else None, *(None,) * (len(problem) - 5)
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise RuntimeError("attention's kernels have no second derivative; backend='reference' has one")
+
+
+torch.library.register_autograd("attune::attention_forward", _gradients, setup_context=_save)
+torch.library.register_autograd("attune::attention_backward", _refuse_second_derivative)

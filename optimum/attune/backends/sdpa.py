@@ -1,0 +1,5 @@
+from .base import Backend
+
+
+class SdpaBackend(Backend):
+    name = "sdpa"

@@ -1,0 +1,5 @@
+from ..base import Backend
+
+
+class TritonBackend(Backend):
+    name = "triton"

@@ -1,0 +1,194 @@
+"""Softmax attention."""
+
+import numbers
+import operator
+
+import torch
+from torch import Tensor
+
+from ..backends import registry
+from ._checks import FLOAT_DTYPES, check_tensor, finite_float
+from ._packing import checked_cu_seqlens
+
+SHORT_QUERY = 16
+MAX_LENGTH = 2**30
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    key_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """Softmax attention, differentiable in `q`, `k`, `v`, `sinks` and `bias`.
+
+    A query that sees no key gives zeros and zero gradients. Under autocast, q, k and v are cast to its dtype.
+
+    Args:
+        q: Queries `[B, Tq, H, D]`, with any strides.
+        k: Keys `[B, Tk, Hkv, D]`, where `Hkv` divides `H`.
+        v: Values `[B, Tk, Hkv, Dv]`.
+        causal: Hide later keys. The last query is aligned with the last key.
+        scale: A Python float that multiplies the scores; `D ** -0.5` by default.
+        key_mask: Bool `[B, Tk]`, True for real tokens. Holes are allowed.
+        cu_seqlens: Integer `[N + 1]` boundaries of sequences packed along T. Needs `B == 1` and `Tq == Tk`.
+        window: A query sees only keys less than this many positions away.
+        softcap: Scaled scores become `softcap * tanh(scores / softcap)`, before the bias.
+        sinks: `[H]` scores of one more key per head, whose value is zero.
+        bias: Added to the scores, broadcastable to `[B, H, Tq, Tk]`. `-inf` or its dtype's lowest value hides a key.
+        dropout: The probability of dropping each attention weight.
+        backend: A backend's name; it runs or raises. By default `use_backend`, `ATTUNE_BACKEND` or the fastest.
+
+    Returns:
+        `[B, Tq, H, Dv]`, in the dtype of `q`.
+    """
+    check_tensor("q", q, FLOAT_DTYPES)
+    device = q.device
+    check_tensor("k", k, FLOAT_DTYPES, device)
+    check_tensor("v", v, FLOAT_DTYPES, device)
+    device_type = device.type
+    if torch._C._is_any_autocast_enabled() and _autocast_is_on(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+        with torch.autocast(device_type, enabled=False):
+            return _attention(
+                q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend
+            )
+    return _attention(q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend)
+
+
+def _autocast_is_on(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    key_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    dropout: float,
+    backend: str | None,
+) -> Tensor:
+    _check_qkv(q, k, v)
+    batch, q_len, heads, head_dim = q.shape
+    _, k_len, kv_heads, value_dim = v.shape
+    device = q.device
+    # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
+    head_dim, value_dim = operator.index(head_dim), operator.index(value_dim)
+
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    scale = head_dim**-0.5 if scale is None else finite_float("scale", scale)
+    dropout = finite_float("dropout", dropout)
+    if not 0.0 <= dropout <= 1.0:
+        raise ValueError(f"dropout must be between 0 and 1, got {dropout}")
+    if softcap is not None and (softcap := finite_float("softcap", softcap)) <= 0.0:
+        raise ValueError(f"softcap must be positive, got {softcap}")
+    if window is not None:
+        window = _checked_window(window, q_len, k_len)
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, (torch.bool,), device)
+        if key_mask.shape != (batch, k_len):
+            raise ValueError(f"key_mask must have shape [B, Tk] = {[batch, k_len]}, got {list(key_mask.shape)}")
+    if cu_seqlens is not None:
+        if q_len != k_len:
+            raise ValueError(f"cu_seqlens needs as many queries as keys, got {q_len} and {k_len}")
+        cu_seqlens = checked_cu_seqlens(cu_seqlens, batch, q_len, device)
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOAT_DTYPES, device)
+        if sinks.shape != (heads,):
+            raise ValueError(f"sinks must have shape [H] = {[heads]}, got {list(sinks.shape)}")
+    if bias is not None:
+        bias = _checked_bias(bias, (batch, heads, q_len, k_len), device)
+    if q_len == 1:
+        causal = False  # The last query sees every key.
+
+    present = (
+        ("causal", causal),
+        ("key_mask", key_mask is not None),
+        ("cu_seqlens", cu_seqlens is not None),
+        ("window", window is not None),
+        ("softcap", softcap is not None),
+        ("sinks", sinks is not None),
+        ("bias", bias is not None),
+        ("dropout", dropout > 0.0),
+        ("grouped_heads", kv_heads != heads),
+        ("unequal_lengths", q_len != k_len),
+        ("short_query", q_len <= SHORT_QUERY),
+        (
+            "backward",
+            torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks, bias)),
+        ),
+        ("deterministic", torch.are_deterministic_algorithms_enabled()),
+    )
+    features = tuple([name for name, is_present in present if is_present])
+    chosen = registry.select(("attention", device, q.dtype, head_dim, value_dim), features, backend)
+    if batch == 0 or q_len == 0 or k_len == 0:
+        chosen = registry.REFERENCE  # Nothing to compute, but the zeros must stay in the autograd graph.
+    return chosen.attention(  # type: ignore[attr-defined]
+        q,
+        k,
+        v,
+        causal=causal,
+        scale=scale,
+        key_mask=key_mask,
+        cu_seqlens=cu_seqlens,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
+        bias=bias,
+        dropout=dropout,
+    )
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    for name, shape, dtype in (("q", q_shape, q.dtype), ("k", k_shape, k.dtype), ("v", v_shape, v.dtype)):
+        if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
+            raise ValueError(f"{name} must have shape [B, T, H, D] with H and D at least 1, got {list(shape)}")
+        if shape[1] > MAX_LENGTH:
+            raise ValueError(f"{name} has {shape[1]} tokens; the limit is {MAX_LENGTH}")
+        if dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {dtype}")
+    if k_shape[0] != q_shape[0] or k_shape[3] != q_shape[3]:
+        raise ValueError(f"k must have the batch and head size of q {list(q_shape)}, got {list(k_shape)}")
+    if v_shape[:3] != k_shape[:3]:
+        raise ValueError(f"v must have the batch, length and heads of k {list(k_shape)}, got {list(v_shape)}")
+    if q_shape[2] % k_shape[2]:
+        raise ValueError(
+            f"k has {k_shape[2]} heads, which does not divide the {q_shape[2]} of q; the layout is [B, T, H, D]"
+        )
+
+
+def _checked_window(window: int, q_len: int, k_len: int) -> int | None:
+    if isinstance(window, bool) or not isinstance(window, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"window must be an int, got {type(window).__name__}")
+    if window < 1:
+        raise ValueError(f"window must be at least 1, got {window}")
+    return None if window >= q_len and window >= k_len else operator.index(window)
+
+
+def _checked_bias(bias: Tensor, scores_shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return the bias with four axes, each of its full size or 1."""
+    check_tensor("bias", bias, FLOAT_DTYPES, device)
+    shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
+    if len(shape) != 4 or any(size != full and size != 1 for size, full in zip(shape, scores_shape, strict=True)):
+        raise ValueError(f"bias must broadcast to [B, H, Tq, Tk] = {list(scores_shape)}, got {list(bias.shape)}")
+    return bias if bias.ndim == 4 else bias.view(shape)

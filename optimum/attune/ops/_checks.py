@@ -1,0 +1,31 @@
+"""Argument checks that operations share. Each error names the argument."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the first argument is on {device}")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
+
+
+def finite_float(name: str, value: object) -> float:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a Python float, not a tensor: convert it once, outside the forward pass")
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a Python float, got {type(value).__name__}")
+    number = torch.sym_float(value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return number

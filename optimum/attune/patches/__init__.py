@@ -1,0 +1,1 @@
+"""How a loaded model is rewired: one walker, a table of small reversible patches, and the report."""
