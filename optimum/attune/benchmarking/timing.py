@@ -1,0 +1,105 @@
+"""Times rivals against each other, so that a machine's drift falls on all of them alike."""
+
+import contextlib
+import gc
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ..backends.meters import meter_for
+
+
+@dataclass
+class Timing:
+    """One rival's measurements. Times are seconds per call."""
+
+    first_call: float
+    peak_memory: int | None = None  # Bytes above those held before the call.
+    calls_per_sample: int = 1
+    samples: list[float] = field(default_factory=list)  # Sample i of every rival comes from round i.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+
+def time_rivals(
+    rivals: Mapping[str, Callable[[], object]],
+    device: torch.device | str,
+    *,
+    seconds: float = 2.0,
+    min_rounds: int = 8,
+    max_rounds: int = 40,
+    sample_seconds: float = 0.02,
+    memory: bool = True,
+    progress: Callable[[int, int], object] | None = None,
+    on_error: Callable[[str, Exception], object] | None = None,
+) -> dict[str, Timing]:
+    """Warm each rival up, then time all of them once a round, in a new random order each round.
+
+    Args:
+        rivals: Calls by name. Each is called twice before the rounds, and once more for its memory.
+        device: Where the work runs. It is synchronised before and after every sample.
+        seconds: Roughly how long the rounds take in all, within `min_rounds` and `max_rounds`.
+        sample_seconds: Quicker calls are repeated back to back to fill a sample, as often for every rival.
+        memory: Whether to measure peak memory.
+        progress: Called with the rounds done and their total, before the first round and after each.
+        on_error: Given the name and error of a rival that raises, which is then left out. By default the error rises.
+    """
+    if not 1 <= min_rounds <= max_rounds:
+        raise ValueError(f"rounds must satisfy 1 <= min_rounds <= max_rounds, got {min_rounds} and {max_rounds}")
+    meter = meter_for(device)
+    timings: dict[str, Timing] = {}
+
+    @contextlib.contextmanager
+    def dropped_on_error(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if on_error is None:
+                raise
+            timings.pop(name, None)
+            on_error(name, error)
+
+    warm: list[float] = []
+    for name, call in rivals.items():
+        with dropped_on_error(name):
+            timings[name] = Timing(first_call=meter.elapsed(call))
+            if memory:
+                timings[name].peak_memory = meter.peak_memory(call)
+            warm.append(max(meter.elapsed(call), 1e-9))
+    if not timings:
+        return timings
+
+    # Enough calls for the fastest rival, unless that makes the slowest one's samples very long.
+    repeats = max(1, math.ceil(sample_seconds / max(min(warm), max(warm) / 10)))
+    rounds = min(max(round(seconds / (repeats * sum(warm))), min_rounds), max_rounds)
+    shuffler = random.Random()
+    if progress:
+        progress(0, rounds)
+    with _no_garbage_collection():
+        for done in range(1, rounds + 1):
+            for name in shuffler.sample(list(timings), len(timings)):
+                with dropped_on_error(name):
+                    timings[name].calls_per_sample = repeats
+                    timings[name].samples.append(meter.elapsed(rivals[name], repeats))
+                gc.collect(0)
+            if progress:
+                progress(done, rounds)
+    return timings
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection would charge one rival for the garbage of all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
