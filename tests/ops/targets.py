@@ -1,0 +1,50 @@
+"""The device matrix: each backend on each device where it can be tested here."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from optimum.attune import BackendError, ops
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    def __str__(self):
+        return f"{self.backend}-{self.device}"
+
+    @property
+    def interpreted(self):
+        return self == ("triton", "cpu")
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu] if self.device == "cuda" else []
+
+    def attention(self, *tensors, **options):
+        """Run on this backend, or skip the test with the registry's reasons."""
+        try:
+            return ops.attention(*tensors, **options, backend=self.backend)
+        except BackendError as error:
+            if "cannot run" not in str(error):
+                raise
+            pytest.skip(str(error))
+
+
+TARGETS = [Target("cpu", "cpu"), Target("portable", "cpu")]
+if not torch.cuda.is_available():
+    TARGETS.append(Target("triton", "cpu"))
+TARGETS += [Target("triton", "cuda"), Target("sdpa", "cuda"), Target("portable", "cuda")]
+
+
+def on_targets(wanted=lambda target: True):
+    """Parametrise a test's `target`."""
+    chosen = [pytest.param(target, id=str(target), marks=target.marks) for target in TARGETS if wanted(target)]
+    return pytest.mark.parametrize("target", chosen)
+
+
+def usual_dtype(target):
+    """float32 shows a fault most clearly, but torch's fused GPU kernels are for half precision."""
+    return torch.bfloat16 if target.backend == "sdpa" else torch.float32
