@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .base import Backend
 
+# Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
+SHORT_QUERY = 16
+
 
 class AttentionProblem(NamedTuple):
     """One call's arguments, checked and with no empty axis. Tensors may have any strides."""

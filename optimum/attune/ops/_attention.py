@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..backends import registry
+from ..backends.attention_kernels import SHORT_QUERY
 from ._checks import FLOAT_DTYPES, check_tensor, finite_float
 from ._packing import checked_cu_seqlens
 
-SHORT_QUERY = 16
 MAX_LENGTH = 2**30
 
 

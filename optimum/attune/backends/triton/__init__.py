@@ -1,5 +1,91 @@
-from ..base import Backend
+"""The project's own Triton kernels. Nothing here imports Triton until a call could run on it."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from ..attention_kernels import AttentionProblem, KernelBackend
+from ..base import Call
+
+MAX_HEAD_DIM = 256
+OLDEST_TRITON = (3, 6)
+OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(Backend):
+class TritonBackend(KernelBackend):
     name = "triton"
+
+    def reasons(self, call: Call) -> list[str]:
+        reasons = _device_reasons(call.device)
+        if call.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            reasons.append(f"has no {call.dtype} kernels")
+        elif call.dtype == torch.bfloat16 and not reasons and _interpreting():
+            reasons.append("Triton's interpreter has no bfloat16 arithmetic")
+        if max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
+            reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
+        return reasons
+
+    def priority(self, call: Call) -> int | None:
+        return None if _interpreting() else 50
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if options["scale"] < 0:  # The forward kernel takes a row's maximum before it scales.
+            q, options["scale"] = -q, -options["scale"]
+        return super().attention(q, k, v, **options)
+
+    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+        return _launchers().forward(problem)
+
+    def attention_backward(
+        self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        return _launchers().backward(problem, out, lse, d_out, needs_d_bias)
+
+
+@functools.cache
+def _launchers() -> Any:
+    from .attention import launchers
+
+    return launchers
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _device_reasons(device: torch.device) -> list[str]:
+    if device.type == "cpu" and _interpreting():
+        return _import_reasons()
+    if device.type != "cuda":
+        return [f"needs cuda tensors (or cpu tensors under TRITON_INTERPRET=1), got {device.type}"]
+    if torch.version.hip:
+        return ["its kernels are built for NVIDIA cards, and this torch is for ROCm"]
+    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
+        return [f"needs compute capability 8.0 or newer, got {capability[0]}.{capability[1]}"]
+    return _import_reasons() or _driver_reasons()
+
+
+def _import_reasons() -> list[str]:
+    try:
+        import triton
+    except ImportError as error:
+        return [f"Triton cannot be imported: {error}"]
+    if Version(triton.__version__).release < OLDEST_TRITON:
+        return [f"needs Triton 3.6 or newer, got {triton.__version__}"]
+    return []
+
+
+def _driver_reasons() -> list[str]:
+    """Triton builds a small C module on first use, which fails on machines without a compiler."""
+    import triton
+
+    try:
+        if not _interpreting():
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return [f"Triton cannot reach the GPU: {error}"]
+    return []

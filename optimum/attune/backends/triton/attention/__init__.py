@@ -1,0 +1,1 @@
+"""Softmax attention: tiled kernels that never hold a [Tq, Tk] matrix."""

@@ -1,0 +1,225 @@
+"""The kernels in which a program owns a block of queries and walks over the keys: forward, and the gradient of q.
+
+q [B, Tq, H, D], k [B, Tk, Hkv, D], v [B, Tk, Hkv, Dv] and d_out [B, Tq, H, Dv] are strided, with a dense last axis.
+out [B, Tq, H, Dv], d_q [B, Tq, H, D] and lse [B, H, Tq] are contiguous.
+"""
+
+import triton
+import triton.language as tl
+
+from .scores import (
+    INF,
+    LN_2,
+    LOG2_E,
+    dropout_gain,
+    dropout_keys,
+    final_scores,
+    in_band,
+    kept,
+    load_bias,
+    weights_again,
+)
+from .tiles import (
+    edge_start,
+    find_sequence,
+    key_tiles,
+    load_rows,
+    load_tile,
+    place_program,
+    row_pointers,
+    store_rows,
+)
+from ..launching import kernel
+
+
+@triton.jit
+def _forward_step(state, b_qk, b_v, b_bias, m_visible, m_kept, scale, softcap, dropout, SPEC: tl.constexpr):
+    """Fold one tile of keys into the running softmax: (out [M, Dv], row maximum [M], row sum [M])."""
+    b_out, b_max, b_sum = state
+    if m_visible is None and not (SPEC.softcap or SPEC.bias):
+        # Scaling after the maximum leaves one fused multiply-add per score.
+        b_new_max = tl.maximum(b_max, tl.max(b_qk, 1) * (scale * LOG2_E))
+        b_shift = b_new_max
+        b_weights = tl.exp2(b_qk * (scale * LOG2_E) - b_shift[:, None])
+    else:
+        b_scores, _ = final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC)
+        b_new_max = tl.maximum(b_max, tl.max(b_scores, 1))
+        b_shift = tl.where(b_new_max == -INF, 0.0, b_new_max)
+        b_weights = tl.exp2(b_scores - b_shift[:, None])
+    b_decay = tl.exp2(b_max - b_shift)
+    b_sum = b_sum * b_decay + tl.sum(b_weights, 1)
+    if SPEC.dropout:
+        b_weights = tl.where(m_kept, b_weights, 0.0)
+    b_out = tl.dot(b_weights.to(b_v.dtype), b_v, b_out * b_decay[:, None], input_precision=SPEC.precision)
+    return b_out, b_new_max, b_sum
+
+
+@triton.jit
+def _key_tile(state, i_first, m_keys, context, BACKWARD: tl.constexpr, SPEC: tl.constexpr):
+    """Score one tile of keys against the block's queries and apply a step. `m_keys` is None in a full tile."""
+    rows, keys, scalars, gradients = context
+    b_q, i_position, m_queries, p_bias_rows, b_row_keys = rows
+    k_source, v_source, i_batch, i_kv_head, start, k_len = keys
+    scale, softcap, dropout, behind, ahead = scalars
+    i_k = i_first + tl.arange(0, SPEC.block_n)[None, :]
+    i_token = start + i_first
+
+    b_k = load_tile(k_source, i_batch, i_kv_head, i_token, m_keys, SPEC.block_n, SPEC.head_dim, SPEC.block_d, SPEC)
+    b_qk = tl.dot(b_q, tl.trans(b_k), input_precision=SPEC.precision)
+    b_v = load_tile(v_source, i_batch, i_kv_head, i_token, m_keys, SPEC.block_n, SPEC.value_dim, SPEC.block_dv, SPEC)
+    m_visible = None if m_keys is None else in_band(i_k - i_position[:, None], behind, ahead, m_keys[None, :], SPEC)
+    b_bias = load_bias(p_bias_rows, start + i_k, m_queries[:, None], i_k < k_len, SPEC) if SPEC.bias else None
+    m_kept = kept(b_row_keys[:, None], start + i_k, dropout) if SPEC.dropout else None
+    if BACKWARD:
+        b_d_out, b_lse2, b_delta = gradients
+        b_d_weights = tl.dot(b_d_out, tl.trans(b_v), input_precision=SPEC.precision)
+        b_scores, b_slope = final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC)
+        if SPEC.dropout:
+            b_d_weights = tl.where(m_kept, b_d_weights * dropout_gain(dropout), 0.0)
+        b_d_qk = weights_again(b_scores, b_lse2[:, None], SPEC) * (b_d_weights - b_delta[:, None]) * b_slope
+        state = tl.dot(b_d_qk.to(b_k.dtype), b_k, state, input_precision=SPEC.precision)
+    else:
+        state = _forward_step(state, b_qk, b_v, b_bias, m_visible, m_kept, scale, softcap, dropout, SPEC)
+    return state
+
+
+@triton.jit
+def _walk_keys(state, tiles, p_key_mask, context, BACKWARD: tl.constexpr, SPEC: tl.constexpr):
+    lo, hi, leading, full, edges = tiles
+    for i_tile in range(leading, leading + full):
+        state = _key_tile(state, lo + i_tile * SPEC.block_n, None, context, BACKWARD, SPEC)
+    for i_edge in tl.range(edges, num_stages=1 if SPEC.x & 1 else None):
+        i_first = edge_start(i_edge, lo, leading, full, SPEC.block_n)
+        i_k = i_first + tl.arange(0, SPEC.block_n)
+        if SPEC.key_mask:
+            m_keys = tl.load(p_key_mask + i_k, mask=i_k < hi, other=0) != 0
+            if tl.max(m_keys.to(tl.int32)) > 0:
+                state = _key_tile(state, i_first, m_keys, context, BACKWARD, SPEC)
+        else:
+            state = _key_tile(state, i_first, i_k < hi, context, BACKWARD, SPEC)
+    return state
+
+
+@kernel
+def query_block_kernel(
+    Q, q_stride_b: tl.int64, q_stride_t: tl.int64, q_stride_h: tl.int64,
+    K, k_stride_b: tl.int64, k_stride_t: tl.int64, k_stride_h: tl.int64,
+    V, v_stride_b: tl.int64, v_stride_t: tl.int64, v_stride_h: tl.int64,
+    p_bias, bias_stride_b: tl.int64, bias_stride_h: tl.int64, bias_stride_q: tl.int64,
+    p_key_mask, p_cu_seqlens, p_seed,
+    batch: tl.int32, heads: tl.int32, q_tokens: tl.int32, k_tokens: tl.int32, sequences: tl.int32,
+    behind: tl.int32, ahead: tl.int32, scale, softcap, dropout,
+    D_OUT, d_out_stride_b: tl.int64, d_out_stride_t: tl.int64, d_out_stride_h: tl.int64,
+    K_TMA, V_TMA, p_sinks, OUT, LSE, PARTIALS, D_Q, ROW_STATS,
+    blocks: tl.int32, section: tl.int32, splits: tl.int32,
+    SPEC: tl.constexpr,
+):  # fmt: skip
+    """Forward when D_OUT is None: writes OUT and LSE, or with split keys PARTIALS [B * H * Tq, splits, Dv + 1].
+
+    Otherwise backward: writes D_Q, and ROW_STATS [2, B, H, Tq] (lse in base 2; out . d_out) for the key kernel.
+    """
+    scale, softcap, dropout = tl.cast(scale, tl.float32), tl.cast(softcap, tl.float32), tl.cast(dropout, tl.float32)
+    HEADS_PER_LANE: tl.constexpr = SPEC.group if SPEC.decode else 1
+    head_lanes = heads // HEADS_PER_LANE
+    i_lane, i_block = place_program(tl.program_id(0), batch * head_lanes, blocks, section)
+    i_block = blocks - 1 - i_block  # The last queries see the most keys.
+    i_batch = i_lane // head_lanes
+    i_head = i_lane % head_lanes * HEADS_PER_LANE
+    i_kv_head = i_head // SPEC.group
+    start, q_len, k_len = q_tokens * 0, q_tokens, k_tokens
+    if SPEC.packed:
+        start, q_len, i_block = find_sequence(p_cu_seqlens, sequences, q_tokens, i_block, SPEC.block_m)
+        k_len = q_len
+        if i_block * SPEC.block_m >= q_len:
+            return
+
+    i_m = i_block * SPEC.block_m + tl.arange(0, SPEC.block_m)
+    i_q = i_m // HEADS_PER_LANE
+    if SPEC.decode:
+        i_head += i_m % HEADS_PER_LANE
+    m_queries = i_q < q_len
+    i_token = start + i_q
+    i_stat = (i_batch.to(tl.int64) * heads + i_head) * q_tokens + i_token  # into [B, H, Tq]
+    i_dense = (i_batch.to(tl.int64) * q_tokens + i_token) * heads + i_head  # into [B, Tq, H]
+    p_q = row_pointers(Q, q_stride_b, q_stride_t, q_stride_h, i_batch, i_token, i_head, SPEC)
+    b_q = load_rows(p_q, m_queries, SPEC.head_dim, SPEC.block_d)
+
+    p_bias_rows, b_row_keys = 0, 0
+    if SPEC.bias:
+        p_bias_rows = p_bias + i_batch * bias_stride_b + i_head * bias_stride_h
+        if SPEC.bias_per_query or SPEC.decode:
+            p_bias_rows = (p_bias_rows + i_token * bias_stride_q)[:, None]
+    if SPEC.dropout:
+        b_row_keys = dropout_keys(tl.load(p_seed), i_stat)
+    if SPEC.key_mask:
+        p_key_mask += i_batch.to(tl.int64) * k_tokens + start
+    offset = k_len - q_len  # Puts the last query at the last key's position.
+    first = i_block * SPEC.block_m // HEADS_PER_LANE + offset
+    last = tl.minimum(((i_block + 1) * SPEC.block_m - 1) // HEADS_PER_LANE, q_len - 1) + offset
+    i_split = tl.program_id(1)
+    tiles = key_tiles(first, last, k_len, behind, ahead, p_key_mask, i_split, splits, SPEC)
+
+    rows = (b_q, i_q + offset, m_queries, p_bias_rows, b_row_keys)
+    k_source = (K_TMA if SPEC.tma else 0, K, k_stride_b, k_stride_t, k_stride_h)
+    v_source = (V_TMA if SPEC.tma else 0, V, v_stride_b, v_stride_t, v_stride_h)
+    keys = (k_source, v_source, i_batch, i_kv_head, start, k_len)
+    scalars = (scale, softcap, dropout, behind, ahead)
+
+    if D_OUT is None:
+        b_max = tl.full([SPEC.block_m], -INF, tl.float32)
+        if SPEC.sinks:  # A sink is one more key, of value zero. Only the first split counts it.
+            b_sinks = tl.load(p_sinks + i_head + i_m * 0).to(tl.float32)
+            b_max = tl.where(i_split == 0, b_sinks * LOG2_E, b_max)
+        b_out = tl.full([SPEC.block_m, SPEC.block_dv], 0.0, tl.float32)
+        state = (b_out, b_max, tl.full([SPEC.block_m], 1.0, tl.float32))
+        b_out, b_max, b_sum = _walk_keys(state, tiles, p_key_mask, (rows, keys, scalars, 0), False, SPEC)
+
+        m_blind = b_max == -INF
+        b_sum = tl.where(m_blind, 1.0, b_sum)
+        b_out *= ((dropout_gain(dropout) if SPEC.dropout else 1.0) / b_sum)[:, None]
+        b_lse2 = b_max + tl.log2(b_sum)
+        if SPEC.decode:
+            if splits > 1:
+                p_partial = PARTIALS + (i_stat * splits + i_split) * (SPEC.value_dim + 1)
+                store_rows(p_partial, b_out, m_queries, SPEC.value_dim)
+                tl.store(p_partial + SPEC.value_dim, b_lse2, mask=m_queries)
+            m_queries = i_q < tl.where(splits == 1, q_len, 0)
+        store_rows(OUT + i_dense * SPEC.value_dim, b_out, m_queries, SPEC.value_dim)
+        tl.store(LSE + i_stat, tl.where(m_blind, INF, b_lse2 * LN_2), mask=m_queries)
+    else:
+        p_d_out = row_pointers(D_OUT, d_out_stride_b, d_out_stride_t, d_out_stride_h, i_batch, i_token, i_head, SPEC)
+        b_d_out = load_rows(p_d_out, m_queries, SPEC.value_dim, SPEC.block_dv)
+        b_out = load_rows(OUT + i_dense * SPEC.value_dim, m_queries, SPEC.value_dim, SPEC.block_dv)
+        b_delta = tl.sum(b_out.to(tl.float32) * b_d_out.to(tl.float32), 1)
+        b_lse2 = tl.load(LSE + i_stat, mask=m_queries, other=INF) * LOG2_E
+        tl.store(ROW_STATS + i_stat, b_lse2, mask=m_queries)
+        tl.store(ROW_STATS + batch.to(tl.int64) * heads * q_tokens + i_stat, b_delta, mask=m_queries)
+
+        b_d_q = tl.full([SPEC.block_m, SPEC.block_d], 0.0, tl.float32)
+        context = (rows, keys, scalars, (b_d_out, b_lse2, b_delta))
+        b_d_q = _walk_keys(b_d_q, tiles, p_key_mask, context, True, SPEC)
+        store_rows(D_Q + i_dense * SPEC.head_dim, b_d_q * scale, m_queries, SPEC.head_dim)
+
+
+@kernel
+def merge_splits_kernel(
+    PARTIALS, OUT, LSE, heads: tl.int32, q_tokens: tl.int32, splits: tl.int32,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """PARTIALS [B * H * Tq, splits, Dv + 1] (a split's output, then its lse in base 2) -> OUT and LSE."""
+    i_stat = tl.program_id(0).to(tl.int64)
+    i_split = tl.arange(0, MAX_SPLITS)
+    p_partial = PARTIALS + (i_stat * splits + i_split) * (DIM + 1)
+    b_parts = load_rows(p_partial, i_split < splits, DIM, BLOCK_DIM)
+    b_lse2 = tl.load(p_partial + DIM, mask=i_split < splits, other=-INF)
+    top = tl.max(b_lse2)
+    blind = top == -INF
+    b_shares = tl.exp2(b_lse2 - tl.where(blind, 0.0, top))
+    total = tl.where(blind, 1.0, tl.sum(b_shares))
+    b_out = tl.sum(b_parts * b_shares[:, None], 0) / total
+
+    i_lane = i_stat // q_tokens
+    i_dense = (i_lane // heads * q_tokens + i_stat % q_tokens) * heads + i_lane % heads
+    i_d = tl.arange(0, BLOCK_DIM)
+    tl.store(OUT + i_dense * DIM + i_d, b_out.to(OUT.dtype.element_ty), mask=i_d < DIM)
+    tl.store(LSE + i_stat, tl.where(blind, INF, (top + tl.log2(total)) * LN_2))

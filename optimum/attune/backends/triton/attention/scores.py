@@ -1,0 +1,99 @@
+"""Device code for a tile of scores, shared by the forward and backward kernels.
+
+Indices come in already broadcast, so the same code serves a [queries, keys] tile and its transpose.
+Scores are kept in base 2, because exp2 is the instruction that the hardware has.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+FLOAT16_LOWEST = tl.constexpr(-65504.0)
+
+
+@triton.jit
+def tanh(x):
+    # 2 sigmoid(2x) - 1 cancels near zero, where the series is exact to float32.
+    square = x * x
+    series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
+    return tl.where(square < 0.0625, series, 2.0 / (1.0 + tl.exp2(x * (-2.0 * LOG2_E))) - 1.0)
+
+
+@triton.jit
+def in_band(distance, behind, ahead, m_visible, SPEC: tl.constexpr):
+    """`m_visible`, less the keys that causality or the window hides. `distance` is key minus query position."""
+    if SPEC.causal or SPEC.window:
+        m_visible = m_visible & (distance <= ahead)
+    if SPEC.window:
+        m_visible = m_visible & (distance >= -behind)
+    return m_visible
+
+
+@triton.jit
+def load_bias(p_bias_rows, i_k, m_queries, m_keys, SPEC: tl.constexpr):
+    """The bias in base 2. `p_bias_rows` points at key 0 of each query, or of all if they share one row."""
+    if SPEC.bias_per_key:
+        p_tile = p_bias_rows + i_k
+    else:
+        p_tile = p_bias_rows + i_k * 0
+    if SPEC.bias_per_query or SPEC.decode:
+        b_bias = tl.load(p_tile, mask=m_queries & m_keys, other=0.0)
+    else:
+        b_bias = tl.load(p_tile, mask=m_keys, other=0.0)
+    if b_bias.dtype == tl.float16:  # The lowest value of a wider type overflows to -inf below.
+        b_bias = tl.where(b_bias.to(tl.float32) <= FLOAT16_LOWEST, -INF, b_bias.to(tl.float32))
+    return b_bias.to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC: tl.constexpr):
+    """Return the scores in base 2, and the soft cap's slope. `b_bias` and `m_visible` may be None."""
+    b_slope = 1.0
+    if SPEC.softcap:
+        b_tanh = tanh(b_qk * (scale / softcap))
+        b_scores = b_tanh * (softcap * LOG2_E)
+        b_slope = 1.0 - b_tanh * b_tanh
+    else:
+        b_scores = b_qk * (scale * LOG2_E)
+    if b_bias is not None:
+        b_scores += b_bias
+    if m_visible is not None:
+        b_scores = tl.where(m_visible, b_scores, -INF)
+    return b_scores, b_slope
+
+
+@triton.jit
+def weights_again(b_scores, b_lse2, SPEC: tl.constexpr):
+    """The softmax weights, from the forward pass's log denominator in base 2."""
+    b_log_weights = b_scores - b_lse2
+    if SPEC.bias:  # A weight is at most 1, but under a bias like -1e9 rounding alone could overflow it.
+        b_log_weights = tl.minimum(b_log_weights, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return tl.exp2(b_log_weights)
+
+
+@triton.jit
+def scramble(x):
+    """A bijection of 32-bit integers in which every input bit moves every output bit (MurmurHash3's finaliser)."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def dropout_keys(seed, i_row):
+    """One random word for each (batch, head, query) row."""
+    return tl.randint(seed, i_row).to(tl.uint32)
+
+
+@triton.jit
+def kept(b_row_keys, i_k, dropout):
+    """The dropout mask: a hash of row and key, so that any tiling rebuilds it and none stores it."""
+    b_random = scramble(b_row_keys + scramble(i_k.to(tl.uint32)))
+    return (b_random >> 8).to(tl.int32) >= (dropout * 16777216.0).to(tl.int32)
+
+
+@triton.jit
+def dropout_gain(dropout):
+    return 1.0 / tl.where(dropout < 1.0, 1.0 - dropout, 1.0)
