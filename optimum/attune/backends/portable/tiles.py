@@ -1,0 +1,120 @@
+"""Rectangles of the score matrix: which keys their rows can reach, and the masks that they still need."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..attention_kernels import AttentionProblem
+
+
+class Tile(NamedTuple):
+    """Some queries, with a range that holds every key they see. A softmax therefore never spans two tiles."""
+
+    batch: slice
+    rows: slice
+    keys: slice
+    masked: bool  # Whether the key mask or the sequence boundaries hide anything inside.
+    kv_heads: slice
+
+
+def size(span: slice) -> int:
+    return span.stop - span.start
+
+
+def steps(span: slice, most: int) -> Iterator[slice]:
+    """Cut a span into the fewest nearly equal parts that are no longer than `most`."""
+    step = math.ceil(size(span) / math.ceil(size(span) / most))
+    return (slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step))
+
+
+def whole(problem: AttentionProblem) -> Tile:
+    batch, k_len, kv_heads, _ = problem.k.shape
+    masked = problem.key_mask is not None or problem.cu_seqlens is not None
+    return Tile(slice(0, batch), slice(0, problem.q.shape[1]), slice(0, k_len), masked, slice(0, kv_heads))
+
+
+class Visibility:
+    """Which keys each query sees. Query i reaches the keys from i + first to i + last, both included."""
+
+    def __init__(self, problem: AttentionProblem, dtype: torch.dtype) -> None:
+        self.problem = problem
+        self.dtype = dtype
+        q_len, k_len = problem.q.shape[1], problem.k.shape[1]
+        reach = q_len + k_len if problem.window is None else problem.window - 1
+        self.first = k_len - q_len - reach
+        self.last = k_len - q_len + (0 if problem.causal else reach)
+        self._bands: dict[tuple[int, ...], Tensor] = {}
+
+    def trimmed(self, tile: Tile) -> Tile | None:
+        """The tile without the rows and keys that reach nothing in it, or None if that leaves nothing."""
+        rows = slice(
+            max(tile.rows.start, tile.keys.start - self.last), min(tile.rows.stop, tile.keys.stop - self.first)
+        )
+        keys = slice(max(tile.keys.start, rows.start + self.first), min(tile.keys.stop, rows.stop + self.last))
+        return Tile(tile.batch, rows, keys, tile.masked, tile.kv_heads) if size(rows) > 0 < size(keys) else None
+
+    def strips(self, tile: Tile, height: int) -> Iterator[Tile]:
+        """The tile as trimmed strips of at most `height` rows."""
+        strips = (self.trimmed(tile._replace(rows=rows)) for rows in steps(tile.rows, height))
+        return (strip for strip in strips if strip is not None)
+
+    def edges(self, tile: Tile) -> list[slice]:
+        """The ranges of keys that some row of the tile does not reach."""
+        start, stop = tile.keys.start, tile.keys.stop
+        shared = slice(max(start, tile.rows.stop - 1 + self.first), min(stop, tile.rows.start + self.last + 1))
+        if size(shared) == stop - start:
+            return []
+        if size(shared) < size(tile.rows):
+            return [tile.keys]
+        return [edge for edge in (slice(start, shared.start), slice(shared.stop, stop)) if size(edge)]
+
+    def band(self, rows: slice, keys: slice) -> Tensor:
+        """[rows, keys]: 0 where a row reaches a key, else -inf. Adding a mask is far faster than filling by one."""
+        height, width, shift = size(rows), size(keys), rows.start - keys.start
+        first, last = max(self.first + shift, -height), min(self.last + shift, width)
+        key = (height, width, first, last)
+        if key not in self._bands:
+            if len(self._bands) > 3:  # Neighbouring strips share their edges; keeping all would be quadratic.
+                self._bands.clear()
+            hidden = torch.full((height, width), -math.inf, dtype=self.dtype, device=self.problem.q.device)
+            self._bands[key] = (
+                hidden.triu_(last + 1) if first == -height else hidden.triu(last + 1) + hidden.tril(first - 1)
+            )
+        return self._bands[key]
+
+    def holes(self, tile: Tile) -> Tensor:
+        """For a masked tile, [batch, 1, rows or 1, keys]: -inf at padding and at other sequences' keys, else 0."""
+        key_mask = self.problem.key_mask
+        if self.problem.cu_seqlens is None:
+            assert key_mask is not None
+            visible = key_mask[tile.batch, None, None, tile.keys]
+        else:
+            visible = self._sequence[None, None, tile.rows, None] == self._sequence[tile.keys]
+            if key_mask is not None:
+                visible &= key_mask[0, tile.keys]
+        return additive(visible, self.dtype)
+
+    @functools.cached_property
+    def _sequence(self) -> Tensor:
+        bounds = self.problem.cu_seqlens
+        assert bounds is not None
+        positions = torch.arange(self.problem.q.shape[1], dtype=bounds.dtype, device=bounds.device)
+        return torch.searchsorted(bounds.contiguous(), positions, right=True, out_int32=True)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """0 where `visible` holds, else -inf."""
+    return torch.full(visible.shape, -math.inf, dtype=dtype, device=visible.device).masked_fill_(visible, 0.0)
+
+
+def broadcast_part(bias: Tensor, *spans: slice) -> Tensor:
+    """The part of a bias, or of its gradient, that broadcasts to the given spans of the scores."""
+    return bias[tuple(slice(None) if length == 1 else span for length, span in zip(bias.shape, spans, strict=True))]
+
+
+def lowest_as_minus_inf(bias: Tensor) -> Tensor:
+    return torch.threshold(bias, torch.finfo(bias.dtype).min, -math.inf)
