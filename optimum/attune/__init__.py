@@ -3,5 +3,32 @@
 from . import ops
 from .backends.base import Backend, BackendError, Call
 from .backends.registry import register_backend, use_backend
+from .models.auto import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
+)
+from .patches.attention import register_names as _register_names
+from .patches.walker import patch, unpatch
 
-__all__ = ["Backend", "BackendError", "Call", "ops", "register_backend", "use_backend"]
+__all__ = [
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForSpeechSeq2Seq",
+    "Backend",
+    "BackendError",
+    "Call",
+    "ops",
+    "patch",
+    "register_backend",
+    "unpatch",
+    "use_backend",
+]
+
+_register_names()

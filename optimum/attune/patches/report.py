@@ -1,6 +1,9 @@
 """What a patch did, what it left alone, and why."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -11,3 +14,29 @@ class Entry:
     path: str  # dotted name of the module or buffer; "" is the model itself
     applied: bool
     detail: str  # what was done, or why not
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every decision that `patch` made about a model. Printing it groups repeated layers."""
+
+    model: str  # the model's class name
+    entries: tuple[Entry, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, ready for JSON."""
+        return {"version": FORMAT_VERSION, "model": self.model, "entries": [asdict(entry) for entry in self.entries]}
+
+    def __str__(self) -> str:
+        groups: dict[Entry, list[str]] = {}
+        for entry in self.entries:
+            pattern = ".".join("*" if part.isdigit() else part for part in entry.path.split("."))
+            groups.setdefault(replace(entry, path=pattern), []).append(entry.path)
+        applied = sum(entry.applied for entry in self.entries)
+        lines = [f"{self.model}: {applied} patched, {len(self.entries) - applied} left as stock"]
+        for entry, paths in groups.items():
+            place = f"{entry.path} (x{len(paths)})" if len(paths) > 1 else paths[0] or "the model"
+            lines.append(f"  {'patched' if entry.applied else 'stock':<7}  {entry.patch:<9}  {place}: {entry.detail}")
+        return "\n".join(lines)
+
+    __repr__ = __str__

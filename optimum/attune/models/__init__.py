@@ -1,0 +1,1 @@
+"""What is particular to one architecture, and the Auto loaders."""

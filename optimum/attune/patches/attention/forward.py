@@ -1,0 +1,178 @@
+"""The function registered with `AttentionInterface`. It runs in every layer of every decode step: keep it light."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends.registry import use_backend
+from ...ops import attention
+from .inspection import usage_of
+from .mask import Mask, additive
+from .replay import request_for, weights_are_collected
+from .setting import SETTING
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Mask | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Take `[B, H, T, D]` inputs; return `[B, T, H, Dv]`, and the weights if they were asked for."""
+    setting = getattr(module, SETTING, None)
+    backend, stock = (None, _stock_unless_patched(type(module))) if setting is None else setting[:2]
+    mask = attention_mask
+    if mask is None and query.shape[-2] > 1 and stock != "eager" and _says_causal(module, options):
+        mask = _causal_from_top_left(query, key)
+
+    request = None
+    if module.training and not torch.compiler.is_compiling():
+        request = request_for(module, attention_mask)
+    wants_weights = options.get("output_attentions") or (
+        weights_are_collected() if request is None else request.weights
+    )
+    if wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor):
+        return _own_attention(module, query, key, value, mask, options)
+    if request is not None and request.is_replay:
+        with use_backend(request.backend):
+            return _attend(module, query, key, value, mask, backend, options), None
+    return _attend(module, query, key, value, mask, backend, options), None
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | Mask | None,
+    backend: str | None,
+    options: dict[str, Any],
+) -> Tensor:
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    batch, q_len, _, _ = q.shape
+    k_batch, k_len, _, _ = k.shape
+    if batch != k_batch:  # Learned queries, or keys, that a whole batch shares.
+        batch = max(batch, k_batch)
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+
+    bias = options.get("position_bias")
+    if (indices := options.get("indices")) is not None:
+        bias = _add(bias, _selected(indices, k_len), q.dtype)
+
+    causal, window, key_mask, cu_seqlens = False, None, None, None
+    if isinstance(mask, Mask):
+        if mask.shape != (batch, 1, q_len, k_len) or mask.may_be_edited():
+            mask = mask.as_tensor()
+        elif mask.cu_seqlens is not None and batch > 1 and bias is not None:
+            mask = mask.as_tensor()  # A bias cannot follow the rows when they are laid end to end.
+        else:
+            if mask.device != q.device:
+                mask = mask.to(q.device)
+            causal, window, key_mask, cu_seqlens = mask.causal, mask.window, mask.key_mask, mask.cu_seqlens
+            if mask.key_count != k_len:
+                k, v = k[:, : mask.key_count], v[:, : mask.key_count]
+                bias = None if bias is None else bias[..., : mask.key_count]
+            elif causal and cu_seqlens is None and batch == 1 and q_len == k_len:
+                cu_seqlens = options.get("cu_seq_lens_q")  # from a collator that flattens its batch
+            mask = None
+    if mask is not None:
+        if not isinstance(mask, Tensor):
+            raise TypeError(f"attention_mask must be a tensor under attune attention, got {type(mask).__name__}")
+        if mask.dtype == torch.bool and mask.shape == (batch, 1, 1, k_len):
+            key_mask = mask[:, 0, 0]
+        else:
+            bias = _add(bias, mask, q.dtype)
+
+    joins_rows = cu_seqlens is not None and batch > 1
+    if joins_rows:
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+    sinks = options.get("s_aux")
+    out = attention(
+        q,
+        k,
+        v,
+        causal=causal,
+        scale=options.get("scaling"),
+        key_mask=key_mask,
+        cu_seqlens=cu_seqlens,
+        window=window,
+        softcap=options.get("softcap"),
+        sinks=options.get("sinks") if sinks is None else sinks,
+        bias=bias,
+        dropout=(options.get("dropout") or 0.0) if module.training else 0.0,
+        backend=backend,
+    ).contiguous()
+    return out.view(batch, q_len, *out.shape[2:]) if joins_rows else out
+
+
+def _add(bias: Tensor | None, mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if bias is None:
+        return additive(mask, dtype) if mask.dtype == torch.bool or mask.is_floating_point() else mask.to(dtype)
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _selected(indices: Tensor, k_len: int) -> Tensor:
+    """Bool `[B, 1 or H, Tq, Tk]` from the keys that sparse attention chose for each query; -1 chooses none."""
+    slots = torch.where((indices >= 0) & (indices < k_len), indices, k_len).long()
+    chosen = indices.new_zeros(*indices.shape[:-1], k_len + 1, dtype=torch.bool).scatter(-1, slots, True)[..., :-1]
+    return chosen[:, None] if chosen.ndim == 3 else chosen
+
+
+def _says_causal(module: nn.Module, options: dict[str, Any]) -> bool:
+    """What no mask means to sdpa. To eager attention it always means that every key is seen."""
+    is_causal = options.get("is_causal")
+    return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+
+
+def _causal_from_top_left(query: Tensor, key: Tensor) -> Mask | Tensor:
+    q_len, k_len = query.shape[-2], key.shape[-2]
+    if q_len > k_len:
+        return torch.ones(q_len, k_len, dtype=torch.bool, device=query.device).tril()
+    return Mask((query.shape[0], 1, q_len, k_len), query.dtype, query.device, key_count=q_len, causal=True)
+
+
+_OWN = "own"
+
+
+@torch.compiler.assume_constant_result
+def _stock_unless_patched(module_class: type) -> str:
+    """What a model loaded by the plain name would have used; `_OWN` where only its own function is right."""
+    usage = usage_of(module_class)
+    if usage is None:
+        return "sdpa"
+    if usage.selects_blocks:
+        raise NotImplementedError(
+            f"{module_class.__name__} builds its block-sparse mask only for eager and sdpa attention: load the model "
+            'without attn_implementation="attune"; attune.patch leaves these layers on stock attention'
+        )
+    return _OWN if usage.extras and usage.default == "eager" else usage.default
+
+
+@torch.compiler.assume_constant_result
+def _own_function(module_class: type) -> Any:
+    usage = usage_of(module_class)
+    if usage is None or usage.eager is None:
+        raise NotImplementedError(
+            f"{module_class.__name__} has no eager attention function, which output_attentions, a tensor as scaling "
+            "and inputs without four axes need"
+        )
+    return usage.eager
+
+
+def _own_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Mask | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """The model's own eager function, for what `ops.attention` does not do."""
+    if isinstance(mask, Mask):
+        mask = mask.as_tensor()
+    lowest = torch.finfo(query.dtype).min
+    if mask is not None:
+        mask = additive(mask, query.dtype, lowest)
+    if (indices := options.get("indices")) is not None:
+        chosen = _selected(indices, key.shape[-2])
+        mask = additive(chosen, query.dtype, lowest) if mask is None else torch.where(chosen, mask, lowest)
+    return _own_function(type(module))(module, query, key, value, mask, **options)

@@ -1,0 +1,121 @@
+"""The function registered with `AttentionMaskInterface`. It runs once per model call, not once per layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
+
+from ...backends import devices
+from ...ops._packing import trust_cu_seqlens
+from .mask import Mask
+from .mask_rule import Rule, read_rule
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **options: Any,
+) -> Mask | Tensor | None:
+    """A `Mask` where the pattern is understood, else eager attention's tensor; None where that would be None."""
+    if isinstance(attention_mask, Mask):  # generate() built it ahead of the forward pass
+        return attention_mask
+    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    # A model's own overlays need vmap, and may do anything with their arguments.
+    rule = None if options.get("use_vmap") else read_rule(mask_function)
+    if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
+        mask = _from_rule(rule, shape, dtype, device, q_offset, kv_offset, attention_mask, options)
+        if mask is not None:
+            hides = mask.causal or mask.window is not None or mask.key_mask is not None or mask.cu_seqlens is not None
+            return mask if hides or not options.get("allow_is_bidirectional_skip") else None
+
+    options.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask)
+    if q_length != 1:
+        return eager_mask(batch_size, q_length, kv_length, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
+    # For one query, any pattern is a key mask.
+    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    visible: Any = sdpa_mask(batch_size, q_length, kv_length, device=device, **options)
+    return Mask(shape, dtype, device, key_count=kv_length, key_mask=visible[:, 0, 0].contiguous())
+
+
+def _from_rule(
+    rule: Rule,
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    padding: Tensor | None,
+    options: dict[str, Any],
+) -> Mask | None:
+    """None if the queries do not line up with the keys in a way that `ops.attention` can be told."""
+    batch, _, q_len, k_len = shape
+    window = rule.window()
+    key_count = k_len
+    may_read = q_len > 1 and _dropping_padding_pays(rule, q_len, k_len, options.get("config"))
+    if rule.causal or window is not None:
+        if isinstance(q_offset, Tensor):  # a static cache
+            if q_len == 1 or not _can_read(q_offset):
+                return None
+            q_offset, may_read = int(q_offset), False
+        key_count = q_offset + q_len - kv_offset
+        if not 0 < key_count <= k_len or (key_count != k_len and not rule.causal):
+            return None
+
+    cu_seqlens = None
+    if rule.documents is not None:
+        if padding is not None or rule.documents.shape != (batch, q_len) or not q_len == k_len == key_count:
+            return None
+        cu_seqlens = _boundaries(rule.documents)
+
+    key_mask = prepare_padding_mask(padding, k_len, kv_offset)
+    if key_mask is not None:
+        if key_mask.shape[0] < batch:
+            return None
+        if key_mask.shape != (batch, key_count):
+            key_mask = key_mask[:batch, kv_offset : kv_offset + key_count]
+        key_mask = key_mask.to(device=device, dtype=torch.bool)
+        if may_read and _can_read(key_mask) and key_mask.all():
+            key_mask = None
+    return Mask(
+        shape,
+        dtype,
+        device,
+        key_count=key_count,
+        key_mask=key_mask,
+        causal=rule.causal,
+        window=window,
+        cu_seqlens=cu_seqlens,
+    )
+
+
+def _dropping_padding_pays(rule: Rule, q_len: int, k_len: int, config: object) -> bool:
+    """Whether this is the mask on which a model call spends its one host read, to let dense batches run unmasked."""
+    if rule.window() is not None:
+        return "full_attention" not in (getattr(config, "layer_types", None) or ())
+    return rule.causal or q_len == k_len
+
+
+def _can_read(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not torch.jit.is_tracing() and devices.can_read(tensor)
+
+
+def _boundaries(documents: Tensor) -> Tensor:
+    """`cu_seqlens` over all rows laid end to end, from each token's document number within its row."""
+    tokens = documents.numel()
+    starts = torch.nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
+    if _can_read(starts):
+        cu_seqlens = torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=tokens).int()
+        trust_cu_seqlens(cu_seqlens, tokens)
+        return cu_seqlens
+    # Without a read the number of documents is unknown: leave room for the most, and the rest are empty.
+    numbers = torch.arange(1, tokens + 2, device=starts.device)
+    return torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)

@@ -1,0 +1,64 @@
+"""`patch` and `unpatch`: one walk over the table of patches."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from torch import nn
+
+from ..backends.registry import require_known
+from .attention import restore_attention, switch_attention
+from .constants import repair_constants, restore_constants
+from .report import Entry, Report
+
+
+class Options(NamedTuple):
+    """The keywords of `patch`."""
+
+    backend: str | None
+
+
+class Patch(NamedTuple):
+    """One reversible change. Both functions are idempotent, and keep what they need on the model's modules."""
+
+    # Pushes the undoing of each edit onto the stack, which unwinds if this patch or a later one fails.
+    apply: Callable[[nn.Module, Options, ExitStack], list[Entry]]
+    restore: Callable[[nn.Module], None]
+
+
+PATCHES = (
+    Patch(lambda model, options, rollback: switch_attention(model, options.backend, rollback), restore_attention),
+    # Atomic by itself, but pushes no undoing: it must stay last.
+    Patch(lambda model, options, rollback: repair_constants(model), restore_constants),
+)
+
+
+def patch(model: nn.Module, backend: str | None = None) -> Report:
+    """Patch a model in place, and report what was done and what was left. If it fails, the model is as it was.
+
+    Patching again changes nothing and returns the full report.
+
+    Args:
+        model: Any `nn.Module`: a transformers model, a wrapper around one, or a module that holds several.
+        backend: The backend that this model always uses. None keeps an earlier choice, or else chooses per call.
+    """
+    _require_module(model)
+    require_known(backend)
+    options = Options(backend)
+    with ExitStack() as rollback:
+        entries = [entry for row in PATCHES for entry in row.apply(model, options, rollback)]
+        rollback.pop_all()
+    return Report(type(model).__name__, tuple(entries))
+
+
+def unpatch(model: nn.Module) -> None:
+    """Restore the stock model, in place. A model that is not patched stays as it is."""
+    _require_module(model)
+    for row in reversed(PATCHES):
+        row.restore(model)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        hint = "; load it first, as with attune.AutoModel.from_pretrained" if isinstance(model, str) else ""
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
