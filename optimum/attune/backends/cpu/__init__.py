@@ -1,9 +1,96 @@
-from ..base import Call
-from ..reference import ReferenceBackend
+"""The tuned CPU path: torch's fused kernel over the unmasked ranges, and tiles in cache for what it lacks."""
+
+import torch
+from torch import Tensor
+
+from ..attention_kernels import AttentionProblem, KernelBackend
+from ..base import Call, wrong_device
+from ..portable.attention import TiledAttention
+from ..portable.tiles import Visibility
+from . import fused, plan
+
+# Below this much work, in `plan`'s unit, looking for something to skip costs more than it can save.
+SMALL_WORK = 16 * plan.TILE_OVERHEAD
+# Past this size, float32 `lse` is too coarse to give the weights back. A row whose bias is all -1e9 gets there.
+_COARSE_LSE = 512.0
 
 
-class CpuBackend(ReferenceBackend):
+class CpuBackend(KernelBackend):
     name = "cpu"
+
+    def reasons(self, call: Call) -> list[str]:
+        return wrong_device(call, "cpu")
 
     def priority(self, call: Call) -> int | None:
         return 50
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        causal: bool,
+        scale: float,
+        key_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        dropout: float,
+    ) -> Tensor:
+        # A compiled graph always holds the operation: choosing by length there would recompile as lengths change.
+        if (
+            not torch.compiler.is_compiling()
+            and cu_seqlens is None
+            and window is None
+            and fused.can_express(q, v, scale, softcap, sinks, dropout)
+            and _one_call_is_best(q, k, v, causal, key_mask, bias)
+        ):
+            return fused.in_one_call(q, k, v, causal, scale, key_mask, bias)
+        return super().attention(
+            q, k, v, causal=causal, scale=scale, key_mask=key_mask, cu_seqlens=cu_seqlens, window=window,
+            softcap=softcap, sinks=sinks, bias=bias, dropout=dropout,
+        )  # fmt: skip
+
+    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+        with torch._C._DisableAutocast():
+            visibility = Visibility(problem)
+            regions = plan.regions(visibility)
+            if _is_fusable(problem):
+                return fused.forward(visibility, regions)
+            return TiledAttention(visibility).forward(plan.cache_sized(visibility, regions))
+
+    def attention_backward(
+        self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        with torch._C._DisableAutocast():
+            visibility = Visibility(problem)
+            regions = plan.regions(visibility, d_out)
+            if _is_fusable(problem) and not needs_d_bias and (problem.bias is None or lse.amin() > -_COARSE_LSE):
+                return *fused.backward(visibility, regions, out, lse, d_out), None
+            return TiledAttention(visibility).backward(plan.cache_sized(visibility, regions), out, d_out, needs_d_bias)
+
+
+def _is_fusable(problem: AttentionProblem) -> bool:
+    return fused.can_express(problem.q, problem.v, problem.scale, problem.softcap, problem.sinks, problem.dropout)
+
+
+def _one_call_is_best(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_mask: Tensor | None, bias: Tensor | None
+) -> bool:
+    """Decoding and small or dense calls have nothing to skip, and are spared the operation's overhead."""
+    batch, q_len, heads, head_dim = q.shape
+    _, k_len, kv_heads, _ = k.shape
+    if causal and (q_len != k_len or fused.strips_pay(batch * heads, q_len, head_dim)):
+        return False
+    if torch.is_grad_enabled():
+        trains = q.requires_grad or k.requires_grad or v.requires_grad
+        if bias is not None and (trains or bias.requires_grad):
+            return False
+        if trains and fused.backward_dtype(q.dtype) != q.dtype:
+            return False
+    if key_mask is None and bias is None:
+        return True
+    return batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < SMALL_WORK

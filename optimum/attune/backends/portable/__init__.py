@@ -31,12 +31,12 @@ class PortableBackend(KernelBackend):
 
     def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         with torch._C._DisableAutocast():
-            attention = TiledAttention(problem)
+            attention = TiledAttention(Visibility(problem))
             return attention.forward(_strips(attention.visibility))
 
     def attention_backward(
         self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         with torch._C._DisableAutocast():
-            attention = TiledAttention(problem)
+            attention = TiledAttention(Visibility(problem))
             return attention.backward(_strips(attention.visibility), out, d_out, needs_d_bias)

@@ -9,20 +9,16 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem
 from .dropout import DropoutMask
-from .tiles import Tile, Visibility, broadcast_part, lowest_as_minus_inf, size
+from .tiles import Tile, Visibility, broadcast_part, compute_dtype, lowest_as_minus_inf, size
 
 # Scores are kept in base 2: on a CPU, exp is some twenty times slower at -inf, and exp2 is not.
 _LOG2_E = math.log2(math.e)
 
 
-def compute_dtype(problem: AttentionProblem) -> torch.dtype:
-    return torch.float64 if problem.q.dtype == torch.float64 else torch.float32
-
-
 def blank_results(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
     """`out` and `lse` as they are for rows that see nothing."""
     batch, q_len, heads, _ = problem.q.shape
-    lse = problem.q.new_full((batch, heads, q_len), math.inf, dtype=compute_dtype(problem))
+    lse = problem.q.new_full((batch, heads, q_len), math.inf, dtype=compute_dtype(problem.q.dtype))
     return problem.q.new_zeros(batch, q_len, heads, problem.v.shape[3]), lse
 
 
@@ -39,11 +35,11 @@ class _Softmax(NamedTuple):
 class TiledAttention:
     """Computes the tiles that it is given, which must not share a query. Queries in no tile see nothing."""
 
-    def __init__(self, problem: AttentionProblem) -> None:
-        self.problem = problem
-        self.dtype = compute_dtype(problem)
+    def __init__(self, visibility: Visibility) -> None:
+        self.visibility = visibility
+        self.problem = problem = visibility.problem
+        self.dtype = visibility.dtype
         self.group = problem.q.shape[2] // problem.k.shape[2]
-        self.visibility = Visibility(problem, self.dtype)
         self.keys, self.values = self._heads_first(problem.k), self._heads_first(problem.v)
         self.dropout = DropoutMask(problem) if problem.dropout else None
         # What turns the product of q and k into a base 2 score, or into the argument of the soft cap's tanh.

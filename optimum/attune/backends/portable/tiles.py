@@ -21,6 +21,10 @@ class Tile(NamedTuple):
     kv_heads: slice
 
 
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def size(span: slice) -> int:
     return span.stop - span.start
 
@@ -40,9 +44,9 @@ def whole(problem: AttentionProblem) -> Tile:
 class Visibility:
     """Which keys each query sees. Query i reaches the keys from i + first to i + last, both included."""
 
-    def __init__(self, problem: AttentionProblem, dtype: torch.dtype) -> None:
+    def __init__(self, problem: AttentionProblem) -> None:
         self.problem = problem
-        self.dtype = dtype
+        self.dtype = compute_dtype(problem.q.dtype)
         q_len, k_len = problem.q.shape[1], problem.k.shape[1]
         reach = q_len + k_len if problem.window is None else problem.window - 1
         self.first = k_len - q_len - reach
