@@ -5,12 +5,14 @@ import gc
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from ..backends.meters import meter_for
+from ..backends.meters import Meter, meter_for
 
 
 @dataclass
@@ -36,17 +38,19 @@ def time_rivals(
     max_rounds: int = 40,
     sample_seconds: float = 0.02,
     memory: bool = True,
+    inspect: Callable[[str, Any], object] | None = None,
     progress: Callable[[int, int], object] | None = None,
     on_error: Callable[[str, Exception], object] | None = None,
 ) -> dict[str, Timing]:
     """Warm each rival up, then time all of them once a round, in a new random order each round.
 
     Args:
-        rivals: Calls by name. Each is called twice before the rounds, and once more for its memory.
+        rivals: Calls by name. Each is called at least twice before the rounds.
         device: Where the work runs. It is synchronised before and after every sample.
         seconds: Roughly how long the rounds take in all, within `min_rounds` and `max_rounds`.
         sample_seconds: Quicker calls are repeated back to back to fill a sample, as often for every rival.
         memory: Whether to measure peak memory.
+        inspect: Given each rival's name and first result, off the clock. It raises to reject the rival.
         progress: Called with the rounds done and their total, before the first round and after each.
         on_error: Given the name and error of a rival that raises, which is then left out. By default the error rises.
     """
@@ -68,10 +72,13 @@ def time_rivals(
     warm: list[float] = []
     for name, call in rivals.items():
         with dropped_on_error(name):
-            timings[name] = Timing(first_call=meter.elapsed(call))
+            timings[name] = _first_call(meter, name, call, inspect)
+            start = time.perf_counter()
             if memory:
                 timings[name].peak_memory = meter.peak_memory(call)
-            warm.append(max(meter.elapsed(call), 1e-9))
+            spent = time.perf_counter() - start
+            # A long call is not repeated just to learn that it is long.
+            warm.append(spent if spent > 10 * sample_seconds else max(meter.elapsed(call), 1e-9))
     if not timings:
         return timings
 
@@ -91,6 +98,16 @@ def time_rivals(
             if progress:
                 progress(done, rounds)
     return timings
+
+
+def _first_call(
+    meter: Meter, name: str, call: Callable[[], object], inspect: Callable[[str, Any], object] | None
+) -> Timing:
+    results = []
+    timing = Timing(first_call=meter.elapsed(lambda: results.append(call())))
+    if inspect:
+        inspect(name, results[0])
+    return timing
 
 
 @contextlib.contextmanager

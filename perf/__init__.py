@@ -1,0 +1,1 @@
+"""Benchmark suites, the timing gate, and the results that they recorded."""

@@ -1,0 +1,12 @@
+"""What is measured. The gate runs these files against older revisions, so they use the public API only."""
+
+import torch
+
+from . import attention, decode, models, scale
+from .base import Case
+
+
+def cases_for(device: torch.device) -> dict[str, Case]:
+    """Every case that runs on `device`, by name."""
+    cases = (*attention.CASES, *decode.CASES, *models.CASES, *scale.CASES)
+    return {case.name: case for case in cases if case.device_type in (None, device.type)}
