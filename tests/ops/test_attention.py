@@ -203,7 +203,7 @@ def test_bytes_saved_for_backward_are_linear_in_length(target, options):
             target.attention(**arguments, dropout=options.get("dropout", 0.0))
         return sum(sizes)
 
-    assert 0 < saved_bytes(1024) <= 4.1 * saved_bytes(256)
+    assert 0 < saved_bytes(2048) <= 2.02 * saved_bytes(1024)
 
 
 @on_targets(lambda target: target.device == "cuda")

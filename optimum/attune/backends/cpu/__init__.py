@@ -44,11 +44,10 @@ class CpuBackend(KernelBackend):
         if (
             not torch.compiler.is_compiling()
             and cu_seqlens is None
-            and window is None
             and fused.can_express(q, v, scale, softcap, sinks, dropout)
-            and _one_call_is_best(q, k, v, causal, key_mask, bias)
+            and _one_call_is_best(q, k, v, causal, key_mask, window, bias)
         ):
-            return fused.in_one_call(q, k, v, causal, scale, key_mask, bias)
+            return fused.in_one_call(q, k, v, causal, scale, key_mask, window, bias)
         return super().attention(
             q, k, v, causal=causal, scale=scale, key_mask=key_mask, cu_seqlens=cu_seqlens, window=window,
             softcap=softcap, sinks=sinks, bias=bias, dropout=dropout,
@@ -78,19 +77,17 @@ def _is_fusable(problem: AttentionProblem) -> bool:
 
 
 def _one_call_is_best(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_mask: Tensor | None, bias: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_mask: Tensor | None, window: int | None, bias: Tensor | None
 ) -> bool:
     """Decoding and small or dense calls have nothing to skip, and are spared the operation's overhead."""
     batch, q_len, heads, head_dim = q.shape
     _, k_len, kv_heads, _ = k.shape
-    if causal and (q_len != k_len or fused.strips_pay(batch * heads, q_len, head_dim)):
-        return False
     if torch.is_grad_enabled():
         trains = q.requires_grad or k.requires_grad or v.requires_grad
         if bias is not None and (trains or bias.requires_grad):
             return False
         if trains and fused.backward_dtype(q.dtype) != q.dtype:
             return False
-    if key_mask is None and bias is None:
-        return True
+    if key_mask is None and window is None and bias is None and (q_len == k_len or not causal):
+        return not (causal and fused.strips_pay(batch * heads, q_len, head_dim))
     return batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < SMALL_WORK

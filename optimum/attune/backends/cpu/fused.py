@@ -8,8 +8,19 @@ import torch
 from torch import Tensor
 
 from ..portable.attention import blank_results
-from ..portable.tiles import Tile, Visibility, additive, broadcast_part, compute_dtype, lowest_as_minus_inf, size, whole
-from .plan import TILE_OVERHEAD
+from ..portable.tiles import (
+    Tile,
+    Visibility,
+    additive,
+    band_mask,
+    broadcast_part,
+    compute_dtype,
+    lowest_as_minus_inf,
+    reach,
+    size,
+    whole,
+)
+from .plan import TILE_OVERHEAD, VECTOR
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -42,17 +53,25 @@ def strips_pay(sequences: int, length: int, head_dim: int) -> bool:
 
 
 def in_one_call(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, key_mask: Tensor | None, bias: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    key_mask: Tensor | None,
+    window: int | None,
+    bias: Tensor | None,
 ) -> Tensor:
-    """Attention with torch's own autograd and no look at the masks. If causal, Tq must equal Tk."""
-    mask = None
-    if bias is not None or key_mask is not None:
-        dtype = compute_dtype(q.dtype)
-        if bias is not None:
-            mask = _as_mask(bias, dtype)
-        if key_mask is not None:
-            visible = key_mask.contiguous().view(q.shape[0], 1, 1, -1)
-            mask = additive(visible, dtype) if mask is None else torch.where(visible, mask, -math.inf)
+    """Attention with torch's own autograd, and no look at the masks' values."""
+    mask, dtype = None, compute_dtype(q.dtype)
+    if window is not None or (causal and q.shape[1] != k.shape[1]):
+        lengths = q.shape[1], k.shape[1]
+        mask, causal = band_mask(*lengths, *reach(*lengths, causal, window), dtype, q.device)[None, None], False
+    if bias is not None:
+        mask = _as_mask(bias, dtype) if mask is None else _as_mask(bias, dtype) + mask
+    if key_mask is not None:
+        visible = key_mask.contiguous().view(q.shape[0], 1, 1, -1)
+        mask = additive(visible, dtype) if mask is None else torch.where(visible, mask, -math.inf)
     return _attend(_as_matrices(q), _as_matrices(k), _as_matrices(v), causal, scale, mask)[0]
 
 
@@ -141,7 +160,22 @@ def _calls(visibility: Visibility, regions: Iterable[Tile]) -> Iterator[tuple[Ti
             causal = _is_triangle(visibility, tile)
             if not causal and visibility.edges(tile):
                 masks.append(visibility.band(tile.rows, tile.keys)[None, None])
-            yield tile, causal, functools.reduce(torch.add, masks) if masks else None
+            yield _in_whole_vectors(visibility, tile, causal, functools.reduce(torch.add, masks) if masks else None)
+
+
+def _in_whole_vectors(
+    visibility: Visibility, tile: Tile, causal: bool, mask: Tensor | None
+) -> tuple[Tile, bool, Tensor | None]:
+    """The same call with neighbouring keys added, and hidden, where there are enough to fill the last vector."""
+    keys, width = tile.keys, size(tile.keys)
+    after = min(-width % VECTOR, visibility.problem.k.shape[1] - keys.stop)
+    before = -width % VECTOR - after
+    if before + after == 0 or before > (0 if causal else keys.start) or size(tile.rows) < VECTOR:
+        return tile, causal, mask
+    if mask is not None or not causal or size(tile.rows) > width:
+        mask = visibility.problem.q.new_zeros(1, 1, 1, 1, dtype=visibility.dtype) if mask is None else mask
+        mask = torch.constant_pad_nd(mask.expand(-1, -1, -1, width), (before, after), -math.inf).contiguous()
+    return tile._replace(keys=slice(keys.start - before, keys.stop + after)), causal, mask
 
 
 def _is_triangle(visibility: Visibility, tile: Tile) -> bool:
@@ -155,8 +189,8 @@ def _strips(visibility: Visibility, region: Tile) -> Iterable[Tile]:
     problem = visibility.problem
     bias, keys = problem.bias, size(region.keys)
     mask_has_rows = (bias is not None and bias.shape[2] > 1) or (region.masked and problem.cu_seqlens is not None)
-    reach = min(keys, visibility.last - visibility.first + 1)
-    height = next(rows for most, rows in _STRIP_ROWS if reach <= most)
+    reached = min(keys, visibility.last - visibility.first + 1)
+    height = next(rows for most, rows in _STRIP_ROWS if reached <= most)
     if not visibility.edges(region):
         return visibility.strips(region, _STRIP_ROWS[-1][1]) if mask_has_rows else [region]
     if not _is_triangle(visibility, region) or (mask_has_rows and size(region.rows) > _STRIP_ROWS[-1][1]):

@@ -14,6 +14,8 @@ from ..portable.tiles import Tile, Visibility, size, steps, whole
 TILE_OVERHEAD = 2**21
 # Loading a key takes about as long as scoring it against this many queries, which is what decoding pays for.
 KEY_LOAD = 8
+# The fused kernel takes the keys that do not fill a vector of this many one by one, at ten times the cost.
+VECTOR = 16
 # For tiles computed step by step: the scores per thread that stay in cache between steps, and the rows they span.
 CACHED_SCORES = 2**19
 STRIP_ROWS = 128
@@ -71,6 +73,8 @@ def _sequences(problem: AttentionProblem, d_out: Tensor | None) -> Iterator[Tile
             stop = real.rfind(1, first, base + keys.stop) + 1
             holes = real.find(0, first, stop) >= 0
             keys = slice(first - base, stop - base)
+            if problem.cu_seqlens is None and keys.start >= (short := -size(keys) % VECTOR) > k_len - keys.stop:
+                keys, holes = slice(keys.start - short, keys.stop), True  # Only left padding can fill the vector.
             if d_out is not None and d_out.shape[1] == k_len:
                 padding = (d_out[row, rows.start : keys.start], d_out[row, keys.stop : rows.stop])
                 rows = keys if all(map(_is_zero, padding)) else rows

@@ -29,10 +29,14 @@ def size(span: slice) -> int:
     return span.stop - span.start
 
 
-def steps(span: slice, most: int) -> Iterator[slice]:
-    """Cut a span into the fewest nearly equal parts that are no longer than `most`."""
-    step = math.ceil(size(span) / math.ceil(size(span) / most))
+def steps(span: slice, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step))
+
+
+def reach(q_len: int, k_len: int, causal: bool, window: int | None) -> tuple[int, int]:
+    """Query i reaches the keys from i + first to i + last, both included."""
+    distance = q_len + k_len if window is None else window - 1
+    return k_len - q_len - distance, k_len - q_len + (0 if causal else distance)
 
 
 def whole(problem: AttentionProblem) -> Tile:
@@ -42,16 +46,13 @@ def whole(problem: AttentionProblem) -> Tile:
 
 
 class Visibility:
-    """Which keys each query sees. Query i reaches the keys from i + first to i + last, both included."""
+    """Which keys each query of a problem sees."""
 
     def __init__(self, problem: AttentionProblem) -> None:
         self.problem = problem
         self.dtype = compute_dtype(problem.q.dtype)
-        q_len, k_len = problem.q.shape[1], problem.k.shape[1]
-        reach = q_len + k_len if problem.window is None else problem.window - 1
-        self.first = k_len - q_len - reach
-        self.last = k_len - q_len + (0 if problem.causal else reach)
-        self._bands: dict[tuple[int, ...], Tensor] = {}
+        self.first, self.last = reach(problem.q.shape[1], problem.k.shape[1], problem.causal, problem.window)
+        self._bands: dict[tuple[int, int, int, int], Tensor] = {}
 
     def trimmed(self, tile: Tile) -> Tile | None:
         """The tile without the rows and keys that reach nothing in it, or None if that leaves nothing."""
@@ -77,17 +78,14 @@ class Visibility:
         return [edge for edge in (slice(start, shared.start), slice(shared.stop, stop)) if size(edge)]
 
     def band(self, rows: slice, keys: slice) -> Tensor:
-        """[rows, keys]: 0 where a row reaches a key, else -inf. Adding a mask is far faster than filling by one."""
+        """[rows, keys]: 0 where a row reaches a key, else -inf."""
         height, width, shift = size(rows), size(keys), rows.start - keys.start
         first, last = max(self.first + shift, -height), min(self.last + shift, width)
-        key = (height, width, first, last)
+        key = height, width, first, last
         if key not in self._bands:
             if len(self._bands) > 3:  # Neighbouring strips share their edges; keeping all would be quadratic.
                 self._bands.clear()
-            hidden = torch.full((height, width), -math.inf, dtype=self.dtype, device=self.problem.q.device)
-            self._bands[key] = (
-                hidden.triu_(last + 1) if first == -height else hidden.triu(last + 1) + hidden.tril(first - 1)
-            )
+            self._bands[key] = band_mask(*key, self.dtype, self.problem.q.device)
         return self._bands[key]
 
     def holes(self, tile: Tile) -> Tensor:
@@ -110,8 +108,14 @@ class Visibility:
         return torch.searchsorted(bounds.contiguous(), positions, right=True, out_int32=True)
 
 
+def band_mask(height: int, width: int, first: int, last: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """0 from diagonal `first` to diagonal `last`, else -inf."""
+    hidden = torch.full((height, width), -math.inf, dtype=dtype, device=device)
+    return hidden.triu_(last + 1) if first <= 1 - height else hidden.triu(last + 1).add_(hidden.tril_(first - 1))
+
+
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """0 where `visible` holds, else -inf."""
+    """0 where `visible` holds, else -inf. Adding a mask to scores is far faster than filling them by one."""
     return torch.full(visible.shape, -math.inf, dtype=dtype, device=visible.device).masked_fill_(visible, 0.0)
 
 
