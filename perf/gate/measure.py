@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,10 +17,14 @@ from optimum.attune.benchmarking.results import OURS, Benchmark, Run
 from .. import store
 from ..cases import cases_for
 from ..cases.base import Case
-from .sides import GateError, Side, SideError, copies
+from .sides import GateError, Side, ask_all, copies
 
-SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = {False: 0.01, True: 0.05}  # Sides that share a core need many of the scheduler's turns to a sample.
 MIN_ROUNDS = 3
+
+
+class _CannotRun(Exception):
+    """A side raised an error."""
 
 
 @dataclass(frozen=True)
@@ -62,26 +67,35 @@ def watched_benchmarks(device: torch.device, words: list[str]) -> list[Watched]:
     return [watched for watched in every if not words or any(word in watched.name for word in words)]
 
 
-def _measure_in(sides: list[Side], watched: Watched, seconds: float) -> None:
-    call_seconds = []
-    for side in sides:
-        try:
-            call_seconds.append(side.ask("prepare", watched.case.name, watched.rival, watched.pairs == 0))
-        except SideError as error:
-            watched.errors[side.name] = str(error)
-    if watched.errors:
-        return
-    if watched.pairs == 0:
-        watched.calls = math.ceil(SAMPLE_SECONDS / max(*call_seconds, 1e-7))
-        watched.rounds = max(MIN_ROUNDS, round(seconds / (watched.calls * sum(call_seconds))))
-    # In strict turns, so that every sample finds the caches as the other side left them.
-    for side in sides * watched.rounds:
-        try:
-            watched.samples[side.name].append(side.ask("sample", watched.calls) / watched.case.steps)
-        except SideError as error:
-            watched.errors[side.name] = str(error)
-            return
-    watched.pairs += 1
+def _measure_in(sides: list[Side], watched: Watched, seconds: float, together: bool) -> None:
+    def results(method: str, *arguments: object, together: bool = False) -> dict[str, Any]:
+        answers = ask_all(sides, method, *arguments, together=together)
+        watched.errors = {side: answer.error for side, answer in answers.items() if answer.error}
+        if watched.errors:
+            raise _CannotRun
+        return {side: answer.result for side, answer in answers.items()}
+
+    with contextlib.suppress(_CannotRun):
+        results("prepare", watched.case.name, watched.rival, watched.pairs == 0)
+        if watched.pairs == 0:
+            call_seconds = results("sample", 1).values()
+            watched.calls = math.ceil(SAMPLE_SECONDS[together] / max(*call_seconds, 1e-7))
+            watched.rounds = max(MIN_ROUNDS, round(seconds / (watched.calls * sum(call_seconds))))
+        # In strict turns, so that every sample finds the caches as the other side left them.
+        for _ in range(watched.rounds):
+            for side, sample in results("sample", watched.calls, together=together).items():
+                watched.samples[side].append(sample / watched.case.steps)
+        watched.pairs += 1
+
+
+def _can_share_a_core(sides: list[Side]) -> bool:
+    """Whether the stopwatch stops while the other side has the core.
+
+    Then both sides run at once and the scheduler alternates them every few milliseconds, within a call. A shared
+    machine changes speed too often for turns of a whole call to cancel it as well.
+    """
+    answers = ask_all(sides, "share_uncounted", 0.02, together=True).values()
+    return any(not answer.error and answer.result > 0.2 for answer in answers)
 
 
 def _measure_pair(
@@ -94,12 +108,13 @@ def _measure_pair(
     with contextlib.ExitStack() as stack:
         sides = [stack.enter_context(Side(name, device)) for name in sorted(roots, reverse=number % 2 == 1)]
         for side in sides:
-            try:
-                side.ask("load", roots[side.name], str(device), threads, core)
-            except SideError as error:
-                raise GateError(f"{side.name} cannot be imported: {error}") from None
+            side.tell("load", roots[side.name], str(device), threads, core)
+        for side in sides:
+            if error := side.answer().error:
+                raise GateError(f"{side.name} cannot be imported: {error}")
+        together = core is not None and _can_share_a_core(sides)
         for watched in open_:
-            _measure_in(sides, watched, seconds)
+            _measure_in(sides, watched, seconds, together)
 
 
 def _is_clear(watched: Watched, threshold: float, among: int) -> bool:

@@ -4,11 +4,12 @@ import contextlib
 import io
 import multiprocessing
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,8 +21,9 @@ PRELOADED = ["torch._dynamo", "transformers.models.llama.modeling_llama", "trans
 ANSWER_SECONDS = 900
 
 
-class SideError(Exception):
-    """A revision raised an error, and its process lives on."""
+class Answer(NamedTuple):
+    error: str | None  # What the revision raised. Its process lives on.
+    result: Any
 
 
 class GateError(Exception):
@@ -43,6 +45,10 @@ def copies(repository: Path, commit: str) -> Iterator[dict[str, Path]]:
         yield roots
 
 
+def _is_model_code(module: str) -> bool:
+    return module.startswith("transformers.models.")
+
+
 class Side:
     """A measuring process. Use it as a context manager."""
 
@@ -52,24 +58,29 @@ class Side:
         # Forking saves seconds of imports, but an accelerator's driver does not survive it.
         if device.type == "cpu" and "forkserver" in multiprocessing.get_all_start_methods():
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(PRELOADED)
+            context.set_forkserver_preload([*PRELOADED, *filter(_is_model_code, list(sys.modules))])
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=worker.serve, args=(theirs,))
         self._process.start()
         theirs.close()
 
-    def ask(self, method: str, *arguments: object) -> Any:
-        try:
+    def tell(self, method: str, *arguments: object) -> None:
+        """Start a method of `Worker`."""
+        with contextlib.suppress(OSError):  # `answer` says what became of the process.
             self._connection.send((method, arguments))
+
+    def answer(self) -> Answer:
+        try:
             if not self._connection.poll(ANSWER_SECONDS):
                 raise GateError(f"the process of {self.name} gave no answer in {ANSWER_SECONDS} s")
-            error, result = self._connection.recv()
+            return Answer(*self._connection.recv())
         except (EOFError, OSError):
             self._process.join(5)
             raise GateError(f"the process of {self.name} died with exit code {self._process.exitcode}") from None
-        if error:
-            raise SideError(error)
-        return result
+
+    def ask(self, method: str, *arguments: object) -> Answer:
+        self.tell(method, *arguments)
+        return self.answer()
 
     def __enter__(self) -> "Side":
         return self
@@ -78,3 +89,12 @@ class Side:
         self._connection.close()
         self._process.kill()  # It holds nothing worth the second that an orderly exit takes.
         self._process.join()
+
+
+def ask_all(sides: list[Side], method: str, *arguments: object, together: bool = False) -> dict[str, Answer]:
+    """Each side's answer, by its name. They work one after the other, or `together`."""
+    if not together:
+        return {side.name: side.ask(method, *arguments) for side in sides}
+    for side in sides:
+        side.tell(method, *arguments)
+    return {side.name: side.answer() for side in sides}

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import random
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -39,6 +40,8 @@ class Worker:
     """The methods are what the gate may ask for."""
 
     def load(self, root: Path, device: str, threads: int, core: int | None) -> None:
+        gc.disable()
+        gc.freeze()
         if core is not None:
             os.sched_setaffinity(0, {core})
         torch.set_num_threads(threads)
@@ -53,10 +56,9 @@ class Worker:
         self._meter = _import_file("gate_meters", METERS).meter_for(device)  # Both sides get the same stopwatch.
         self._cases = importlib.import_module("perf.cases").cases_for(self._device)
         gc.freeze()
-        gc.disable()
 
-    def prepare(self, case: str, rival: str, verify: bool) -> float:
-        """Make a benchmark the current one and warm it up. Returns the seconds that a call takes."""
+    def prepare(self, case: str, rival: str, verify: bool) -> None:
+        """Make a benchmark the current one, and warm it up."""
         self._call: Callable[[], Any] = lambda: None
         gc.collect()
         chosen = self._cases[case].rivals(self._device)[rival]
@@ -65,12 +67,18 @@ class Worker:
         if verify:
             chosen.verify(result)
         _require_only(self._root)
-        return self.sample(1)
 
     def sample(self, calls: int) -> float:
         seconds = self._meter.elapsed(self._call, calls, self._meter.own_clock)
         gc.collect(0)
         return seconds
+
+    def share_uncounted(self, seconds: float) -> float:
+        """Keep a core busy for so long. Returns the share of the time that the stopwatch left out."""
+        start, own_start, work_start = time.perf_counter(), self._meter.own_clock(), time.thread_time()
+        while time.thread_time() - work_start < seconds:
+            pass
+        return 1 - (self._meter.own_clock() - own_start) / (time.perf_counter() - start)
 
 
 def serve(connection: Connection) -> None:
