@@ -52,7 +52,7 @@ def test_no_required_feature_is_refused(target):
     """A refusal skips the tests here, so the backends that must do everything may refuse nothing."""
     features = [
         *("causal", "key_mask", "cu_seqlens", "window", "softcap", "sinks", "bias", "dropout", "grouped_heads"),
-        *("unequal_lengths", "short_query", "backward", "deterministic"),
+        *("unequal_lengths", "short_query", "round_length", "backward", "deterministic"),
     ]
     dtypes = [torch.float32, torch.float16]
     dtypes += [] if target.interpreted else [torch.bfloat16]
