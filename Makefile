@@ -7,6 +7,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M
 WORKERS ?= 2
 RESULTS ?= perf/results
 PAGE ?= build/dashboard.html
+PICTURE ?= docs/dashboard.png
+CHROMIUM ?= chromium
+# The picture's filters, as the page's address shows them, such as search=backward
+VIEW ?=
 # Further arguments for the target's command, such as: make test ARGS='-k window'
 ARGS ?=
 
@@ -24,10 +28,10 @@ HAS_TOOLS := $(VENV)/.tools
 endif
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
-.PHONY: help setup demo test lint perf-gate perf-record perf-accept dashboard
+.PHONY: help setup demo test lint perf-gate perf-record perf-accept dashboard dashboard-picture
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 setup: $(HAS_TOOLS) ## Install the package and the development tools
 
@@ -54,6 +58,11 @@ perf-accept: $(HAS_TOOLS) ## Accept recorded results as the baseline
 
 dashboard: $(HAS_PACKAGE) ## Write the recorded results as one HTML page
 	$(CLI) dashboard $(RESULTS) -o $(PAGE) $(ARGS)
+
+dashboard-picture: dashboard ## Write the README's picture of that page; needs Chromium
+	$(CHROMIUM) --headless --disable-gpu --disable-background-networking --hide-scrollbars --log-level=3 \
+		$(if $(filter 0,$(shell id -u)),--no-sandbox) --virtual-time-budget=3000 --window-size=1280,900 \
+		--screenshot=$(PICTURE) 'file://$(abspath $(PAGE))#$(VIEW)'
 
 ifneq ($(VENV),)
 $(HAS_TORCH):

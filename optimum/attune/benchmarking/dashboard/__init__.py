@@ -1,0 +1,1 @@
+"""A folder of benchmark results as one HTML page that works offline."""

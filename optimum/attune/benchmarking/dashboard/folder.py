@@ -1,0 +1,61 @@
+"""Reads a folder of results into histories."""
+
+import itertools
+import os
+from collections import defaultdict
+from datetime import datetime, timezone
+from pathlib import Path
+
+from ..results import ResultsError, Run, load_run
+
+MAX_FILES = 20_000
+
+
+def read_folder(folder: Path) -> tuple[list[Run], list[str]]:
+    """The runs in every JSON file under `folder`, and what is wrong with each file that was skipped."""
+    if not folder.is_dir():
+        raise ResultsError(f"{folder} is not a folder")
+    found = (path for path in folder.rglob("*.[jJ][sS][oO][nN]") if path.is_file() or not path.exists())
+    paths = sorted(itertools.islice(found, MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise ResultsError(f"{folder} holds more than the limit of {MAX_FILES:,} JSON files")
+    runs, skipped = [], []
+    for path in paths:
+        try:
+            runs.append(load_run(path))
+        except ResultsError as error:
+            # The page may be published, so it does not say where the folder was.
+            skipped.append(path.relative_to(folder).as_posix() + str(error).removeprefix(os.fspath(path)))
+    return runs, skipped
+
+
+def _parse_time(text: str | None) -> datetime | None:
+    try:
+        moment = datetime.fromisoformat((text or "").replace("Z", "+00:00"))
+    except ValueError:
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+def moment_of(run: Run) -> datetime | None:
+    """When the run's commit was made, or failing that the run itself."""
+    return _parse_time(run.commit_time) or _parse_time(run.time)
+
+
+def _place(run: Run) -> tuple[float, bool, float]:
+    committed, measured = (moment.timestamp() if moment else 0 for moment in (moment_of(run), _parse_time(run.time)))
+    return committed, run.dirty, measured
+
+
+def libraries_of(run: Run) -> str:
+    return ", ".join(f"{name} {version}" for name, version in sorted(run.versions.items()) if name != "python")
+
+
+def histories(runs: list[Run]) -> list[list[Run]]:
+    """One list for each machine and set of library versions, oldest run first. A copy of a run counts once."""
+    by_setup = defaultdict(list)
+    for run in sorted(runs, key=_place):
+        by_setup[run.machine, libraries_of(run)].append(run)
+    found = [[run for run, _ in itertools.groupby(history)] for history in by_setup.values()]
+    # Accelerators lead, as they give no thread count; then the most recently measured.
+    return sorted(found, key=lambda history: (history[-1].threads is None, _place(history[-1])), reverse=True)

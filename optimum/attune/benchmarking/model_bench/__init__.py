@@ -1,0 +1,5 @@
+"""A pretrained causal language model on real text, stock against patched."""
+
+
+class BenchError(ValueError):
+    """The model, the text or the sizes cannot be measured. The message says why."""

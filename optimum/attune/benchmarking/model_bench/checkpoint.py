@@ -1,0 +1,96 @@
+"""Loads a causal language model without running its code or unpickling its weights."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from . import BenchError
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def load_config(name: str) -> Any:
+    """The configuration of a Hub model or a folder, if it is one that can be measured."""
+    if os.path.isfile(name):
+        raise BenchError(f"{name} is a file; give the folder that holds config.json and the weights")
+    if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith((".", "~"))):
+        raise BenchError(f"there is no folder {name}")
+    if os.path.isdir(name) and not Path(name, "config.json").is_file():
+        raise BenchError(f"the folder {name} has no config.json")
+    with _failing_as(f"cannot find the model {name}"):
+        fields, _ = transformers.PretrainedConfig.get_config_dict(name)
+    if fields.get("auto_map") and fields.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise BenchError(f"{name} needs code of its own, which this command never runs")
+    with _failing_as(f"cannot read the configuration of {name}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+    kind = type(config)
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise BenchError(f"{name} is a {config.model_type} model; only causal language models can be measured")
+    if getattr(config, "quantization_config", None):
+        raise BenchError(f"{name} is quantized; the training step needs weights that take gradients")
+    return config
+
+
+def load_tokenizer(name: str) -> Any:
+    with _failing_as(f"cannot load the tokenizer of {name}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given no files, some tokenizers come back with an empty vocabulary instead of an error.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise BenchError(f"{name} has no tokenizer files")
+    return tokenizer
+
+
+def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
+    """The stock model, with dropout off and none of its own generation settings."""
+    with _failing_as(f"cannot load the weights of {name}"):
+        _require_safetensors(name, config)
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            attn_implementation=None,  # A configuration may name a kernel on the Hub.
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise BenchError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}")
+    model.generation_config = transformers.GenerationConfig()
+    return model.eval()
+
+
+def _require_safetensors(name: str, config: Any) -> None:
+    """Asked for safetensors that are not there, transformers would start a conversion on the Hub."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    if find("adapter_config.json"):
+        raise BenchError(f"{name} holds an adapter; merge it into its base model first")
+    entry = getattr(config, "transformers_weights", None) or (_WEIGHTS if find(_WEIGHTS) else _INDEX)
+    files = [entry]
+    if entry.endswith(".json") and (index := find(entry)):
+        files = list(json.loads(Path(index).read_bytes())["weight_map"].values())
+    if not all(file.endswith(".safetensors") for file in files):
+        raise BenchError(f"{name} has no safetensors weights, and this command never unpickles a file")
+
+
+@contextlib.contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    """Damaged or missing files surface as errors of many types, with advice after the first line."""
+    try:
+        yield
+    except BenchError:
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise BenchError(f"{what}: {cause}") from error

@@ -1,0 +1,105 @@
+"""`optimum-cli attune info`: devices, versions, and the backend of each operation."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from rich.text import Text
+
+from ..backends import registry
+from ..backends.base import Call
+from ..backends.inventory import present_devices, usual_dtype
+from ..benchmarking.environment import describe, versions
+from ._console import device_words, print_json, section, table
+
+FORMAT, VERSION = "attune-info", 1
+HEAD_SIZE = 128
+
+
+class Use(NamedTuple):
+    """A common kind of call."""
+
+    operation: str
+    name: str
+    features: tuple[str, ...]
+
+
+_TRAINING = ("causal", "grouped_heads", "backward")
+USES = (
+    Use("attention", "training", _TRAINING),
+    Use("attention", "training, padded", (*_TRAINING, "key_mask")),
+    Use("attention", "training, packed", (*_TRAINING, "cu_seqlens")),
+    Use("attention", "training, window and soft cap", (*_TRAINING, "window", "softcap")),
+    Use("attention", "encoder, bias and dropout", ("key_mask", "bias", "dropout", "backward")),
+    Use("attention", "decoding", ("grouped_heads", "unequal_lengths", "short_query")),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(args: Namespace) -> int:
+    requested = registry.requested_name()
+    devices = [
+        {**describe(device), "calls": [_choice(use, device, requested) for use in USES]} for device in present_devices()
+    ]
+    facts = {"versions": versions(), "requested_backend": requested, "devices": devices}
+    if args.json:
+        print_json(FORMAT, VERSION, facts)
+    else:
+        _show(facts)
+    return 0
+
+
+def _choice(use: Use, device: torch.device, requested: str | None) -> dict[str, Any]:
+    dtype = usual_dtype(device)
+    call = Call(use.operation, device, dtype, HEAD_SIZE, HEAD_SIZE, frozenset(use.features))
+    try:
+        chosen = registry.chosen_name(call)
+    except registry.BackendError:
+        chosen = None
+    return {
+        "operation": use.operation,
+        "use": use.name,
+        "dtype": str(dtype).removeprefix("torch."),
+        "head_dim": HEAD_SIZE,
+        "features": sorted(use.features),
+        "chosen": chosen,
+        "others": [
+            {"backend": verdict.backend, "can_run": not verdict.reasons, "why_not": _why_not(verdict, requested)}
+            for verdict in registry.verdicts(call)
+            if verdict.backend != chosen
+        ],
+    }
+
+
+def _why_not(verdict: registry.Verdict, requested: str | None) -> str:
+    if verdict.reasons:
+        return "; ".join(verdict.reasons)
+    if requested:
+        return f"{registry.ENVIRONMENT_VARIABLE} asks for {requested}"
+    return "runs only by name" if verdict.priority is None else "can run, but ranks lower"
+
+
+def _show(facts: dict[str, Any]) -> None:
+    listing = table("", "")
+    for name, version in facts["versions"].items():
+        listing.add_row(name, version or "not installed")
+    section("Versions", "", listing)
+
+    for device in facts["devices"]:
+        # Uses that get the same answers from every backend share a row.
+        alike = defaultdict(list)
+        for call in device["calls"]:
+            others = "\n".join(f"{other['backend']}: {other['why_not']}" for other in call["others"])
+            title = f"{call['operation']} ({call['dtype']}, head size {call['head_dim']})"
+            alike[title, call["chosen"], others].append(call["use"])
+        choices = table("Operation", "Backend", "Why not the others")
+        for position, ((title, chosen, others), uses) in enumerate(alike.items()):
+            if position:
+                choices.add_row()
+            backend = Text(chosen, "bold green") if chosen else Text("none", "bold red")
+            choices.add_row("\n  ".join((title, *uses)), backend, Text(others, "dim"))
+        section(device["device"], device_words(device), choices)

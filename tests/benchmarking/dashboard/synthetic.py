@@ -1,0 +1,41 @@
+"""Made-up benchmark histories."""
+
+import random
+from datetime import datetime, timedelta, timezone
+
+from optimum.attune.benchmarking.results import Benchmark, Run, save_run
+
+START = datetime(2026, 1, 1, tzinfo=timezone.utc)
+RIVALS = {"automatic": ("ours", 1.0), "portable": ("ours", 3.0), "fast peer": ("peer", 2.0), "slow peer": ("peer", 5.0)}
+
+
+def commit_of(position):
+    return f"{random.Random(position).getrandbits(160):040x}"
+
+
+def make_run(position, slowdowns=None, *, cases=("dense",), drift=0.0, noise=0.004, rivals=RIVALS, **fields):
+    """Rival times in milliseconds. `slowdowns` multiplies them by benchmark name; `drift` slows the whole machine."""
+    rng = random.Random(f"{position} {fields.get('hardware')}")
+    benchmarks = []
+    for case in cases:
+        machine = rng.lognormvariate(0, drift)
+        for rival, (role, milliseconds) in rivals.items():
+            name = f"{case}: {rival}"
+            seconds = milliseconds / 1e3 * machine * (slowdowns or {}).get(name, 1.0)
+            samples = [seconds * rng.lognormvariate(0, noise) for _ in range(24)]
+            facts = {"role": role, "peak_memory": int(milliseconds * 2**20), "interleaving": f"{position} {case}"}
+            benchmarks.append(Benchmark.from_samples(samples, name=name, case=case, rival=rival, **facts))
+    usual = {
+        "commit": commit_of(position),
+        "commit_time": (START + timedelta(hours=position)).isoformat(),
+        "subject": f"Change number {position}",
+        "hardware": "Test GPU",
+        "versions": {"torch": "2.11"},
+    }
+    return Run(tuple(benchmarks), **{**usual, **fields})
+
+
+def save(runs, folder):
+    for run in runs:
+        save_run(run, folder / run.setup / f"{run.commit[:12]}.json")
+    return folder

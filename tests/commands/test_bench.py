@@ -1,0 +1,204 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from optimum.attune.backends.reference import ReferenceBackend
+from optimum.attune.benchmarking.model_bench import measure, text
+
+QUICK = ("--batch-size", 2, "--length", 32, "--new-tokens", 3, "--rounds", 2, "--dtype", "float32")
+PROSE = "The quick brown fox jumps over the lazy dog.\nPack my box with five dozen jugs.\n"
+TINY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**TINY, max_position_embeddings=64, initializer_range=0.3, attention_dropout=0.5)
+    return saved(transformers.LlamaForCausalLM(config), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "[red]llama")
+
+
+@pytest.fixture(autouse=True)
+def _short_default_text_and_unchanged_logging(monkeypatch):
+    monkeypatch.setattr(text, "default_text", lambda: PROSE)
+    monkeypatch.setattr(measure, "TIMED_SECONDS", 0.0)
+    verbosity = transformers.logging.get_verbosity()
+    yield
+    transformers.logging.set_verbosity(verbosity)
+
+
+def test_json_holds_both_tasks_and_progress_goes_to_stderr(cli, folder, device):
+    outcome = cli("bench", folder, *QUICK, "--json")
+    result = json.loads(outcome.out)
+    assert outcome.code == 0
+    assert (result["format"], result["version"]) == ("attune-bench", 1)
+    assert torch.device(result["device"]).type == device.type
+    assert result["stock_attention"] == "sdpa"
+    assert sum(entry["applied"] and entry["patch"] == "attention" for entry in result["report"]["entries"]) == 2
+
+    pair, generation = result["tasks"]["reward_pair"], result["tasks"]["generation"]
+    assert (pair["tokens"], pair["padding"]) == (2 * (32 + 4), 0.4375)
+    assert generation["tokens"] == generation["agreement"]["equal_tokens"] == 6
+    for task in (pair, generation):
+        assert task["agreement"]["agrees"]
+        assert task["speedup"] == pytest.approx(task["stock"]["seconds"] / task["patched"]["seconds"])
+        assert task["stock"]["tokens_per_second"] == pytest.approx(task["tokens"] / task["stock"]["seconds"])
+        assert len(task["patched"]["samples"]) == 2
+    assert "generation: round 2 of 2" in outcome.err
+
+
+def test_the_text_output_and_default_sizes_that_fit_the_model(cli, folder):
+    outcome = cli("bench", folder)
+    assert outcome.code == 0
+    assert outcome.out.startswith(f"{folder}  llama")
+    assert " x 64 tokens, 44% padding" in outcome.out
+    assert "model.layers.*.self_attn (x2)" in outcome.out
+    assert outcome.out.count("results    agree") == 2
+
+
+class IgnoresPadding(ReferenceBackend):
+    name = "wrong"
+
+    def attention(self, q, k, v, **options):
+        return super().attention(q, k, v, **{**options, "key_mask": None})
+
+
+class WrongBackward(ReferenceBackend):
+    name = "wrong"
+
+    def attention(self, q, k, v, **options):
+        return super().attention(q, k, 2 * v - v.detach(), **options)
+
+
+class NotANumber(ReferenceBackend):
+    name = "wrong"
+
+    def attention(self, q, k, v, **options):
+        return super().attention(q, k, v, **options) * torch.nan
+
+
+@pytest.mark.parametrize(
+    ("backend", "agrees"),
+    [(IgnoresPadding, [True, False]), (WrongBackward, [False, True]), (NotANumber, [False, False])],
+)
+def test_a_wrong_backend_is_caught(cli, folder, with_backend, monkeypatch, backend, agrees):
+    with_backend(backend)
+    monkeypatch.setenv("ATTUNE_BACKEND", "wrong")
+    outcome = cli("bench", folder, *QUICK, "--json")
+    assert outcome.code == 1
+    assert [task["agreement"]["agrees"] for task in json.loads(outcome.out)["tasks"].values()] == agrees
+    assert cli("bench", folder, *QUICK).out.count("DIFFER") == agrees.count(False)
+
+
+def test_the_checkpoints_own_settings_choose_no_kernel_and_end_no_generation(cli, folder):
+    edit_json(folder / "config.json", attn_implementation="eager", eos_token_id=list(range(256)))
+    edit_json(folder / "generation_config.json", do_sample=True, num_beams=3, eos_token_id=list(range(256)))
+    result = json.loads(cli("bench", folder, *QUICK, "--json").out)
+    assert result["stock_attention"] == "sdpa"
+    assert result["tasks"]["generation"]["agreement"]["equal_tokens"] == 6
+
+
+def test_sharded_weights_and_a_model_that_stays_stock(cli, tmp_path):
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=256, hidden_size=16, n_layer=1, n_head=2))
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    byte_tokenizer().save_pretrained(tmp_path)
+    outcome = cli("bench", tmp_path, *QUICK)
+    assert outcome.code == 0
+    assert "stock    attention" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--length", "65"], "the model has 64 positions, but --length is 65"),
+        (["--length", "100"], "the text has 79 tokens, but --length is 100"),
+        (["--new-tokens", "60"], "--new-tokens 60"),
+        (["--batch-size", "0"], "--batch-size: must be a whole number from 1 to 4096"),
+        (["--device", "abacus"], "--device: there is no 'abacus'"),
+        (["--text", "absent.txt"], "cannot read absent.txt"),
+    ],
+)
+def test_bad_options_are_named(cli, folder, arguments, words):
+    assert words in cli("bench", folder, *arguments).error
+
+
+def test_the_users_text_is_the_one_measured(cli, folder, tmp_path):
+    (tmp_path / "mine.txt").write_bytes("twenty bytes long!\r\n\r\n".encode("utf-8-sig"))
+    assert json.loads(cli("bench", folder, "--text", tmp_path / "mine.txt", "--json").out)["length"] == 20
+
+
+def pickled(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({}, folder / "pytorch_model.bin")
+
+
+def pickled_shard(folder):
+    pickled(folder)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "pytorch_model.bin"}}')
+
+
+def with_own_code(folder):
+    (folder / "own.py").write_text("raise SystemExit('the code ran')")
+    edit_json(folder / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+
+
+def configured(**fields):
+    return lambda folder: edit_json(folder / "config.json", **fields)
+
+
+SPOILED = {
+    "there is no folder": shutil.rmtree,
+    "has no config.json": lambda folder: (folder / "config.json").unlink(),
+    "not a valid JSON": lambda folder: (folder / "config.json").write_text("{"),
+    "cannot read the configuration": configured(model_type="unheard-of"),
+    "is a bert model; only causal": transformers.BertConfig().save_pretrained,
+    "is a whisper model; only causal": transformers.WhisperConfig().save_pretrained,
+    "is a vit model; only causal": transformers.ViTConfig().save_pretrained,
+    "is quantized": configured(quantization_config={"quant_method": "gptq"}),
+    "needs code of its own": with_own_code,
+    "has no safetensors weights": pickled,
+    "never unpickles": pickled_shard,
+    "holds an adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "cannot load the weights": lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"),
+    "lacks 9 of a causal language model's weights": configured(num_hidden_layers=3),
+    "tokenizer": lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
+    "past the model's vocabulary of 8": lambda folder: saved(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**TINY, "vocab_size": 8})), folder
+    ),
+}
+
+
+@pytest.mark.parametrize("words", SPOILED)
+def test_an_unusable_model_is_refused_with_the_cause(cli, folder, words):
+    SPOILED[words](folder)
+    assert words in cli("bench", folder).error.replace(str(folder), "")
+
+
+def test_running_out_of_memory_names_the_remedy(cli, folder, monkeypatch):
+    monkeypatch.setattr(measure, "measure", lambda *arguments: torch.empty(2**58))
+    assert "out of memory; try a smaller --batch-size" in cli("bench", folder).error
