@@ -41,11 +41,9 @@ def _constants_of(module: nn.Module) -> dict:
 
 
 def _set_constants(module: nn.Module, constants: dict) -> None:
-    if constants == _constants_of(module):
-        return
     if constants:
         install(module, constants)
-    else:
+    elif _constants_of(module):
         uninstall(module)
 
 

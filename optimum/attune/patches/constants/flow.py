@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -26,6 +27,10 @@ _MAX_DEPTH = 8
 
 class NotConstant(Exception):
     """The buffer is written, or goes where it cannot be followed."""
+
+
+class Lost(NotConstant):
+    """The buffer goes where it cannot be followed."""
 
 
 class Flow:
@@ -56,6 +61,8 @@ class Flow:
                 self.may_be_saved = True
             case ast.IfExp(test=test) if test is node:
                 pass
+            case ast.Tuple(elts=elements) if isinstance(statement := parent_of(parent), ast.Return):
+                self._returned(scope, statement, calls, [element is node for element in elements])
             case ast.Tuple() | ast.List() | ast.Dict() | ast.Starred() | ast.BoolOp() | ast.IfExp():
                 self.follow(scope, parent, calls)
             case ast.ListComp() | ast.GeneratorExp() | ast.DictComp():
@@ -128,6 +135,8 @@ class Flow:
     def _torch_call(self, scope: Scope, call: Any, argument: ast.AST, name: str, calls: tuple, is_method: bool) -> None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         is_first = not is_method and (not call.args or call.args[0] is argument)
+        if isinstance(function := scope.resolve(call.func), FunctionType):
+            keywords.update(zip(inspect.signature(function).parameters, call.args, strict=False))
         asks_in_place = "inplace" in keywords and ast.unparse(keywords["inplace"]) != "False"
         renormalises = "max_norm" in keywords and not is_first
         if (
@@ -153,22 +162,24 @@ class Flow:
             raise _lost(scope, call)
         self._follow_name(inner, parameter, (*calls, (scope, call)))
 
-    def _returned(self, scope: Scope, node: ast.Return, calls: tuple) -> None:
+    def _returned(self, scope: Scope, node: ast.Return, calls: tuple, positions: list[bool] | None = None) -> None:
+        """`positions` says which member of a returned tuple is the buffer."""
         enclosing: ast.AST = node
         while not isinstance(enclosing, ast.FunctionDef | ast.AsyncFunctionDef):
             enclosing = parent_of(enclosing)
         if enclosing is not scope.tree:
             raise _lost(scope, node)
-        if calls:
-            self.follow(*calls[-1], calls[:-1])
-            return
-        callers = list(self._callers(scope))
+        callers = calls[-1:] or list(self._callers(scope))
         if not callers:
             raise _lost(scope, node)
         for caller, call in callers:
-            self.follow(caller, call)
+            targets = _unpacked_into(call)
+            if positions and len(targets) == len(positions) and not _has_star(node.value):
+                self._bind(caller, targets[positions.index(True)], calls[:-1])
+            else:
+                self.follow(caller, call, calls[:-1])
 
-    def _callers(self, callee: Scope) -> Any:
+    def _callers(self, callee: Scope) -> Iterator[tuple[Scope, ast.Call]]:
         is_forward = callee.name == "forward"
         for scope in self._code.scopes(callee.name, *self._code.attribute_names(callee.module) * is_forward):
             for node in ast.walk(scope.tree) if scope.tree else ():
@@ -176,14 +187,25 @@ class Flow:
                     continue
                 target = scope.resolve(node.func)
                 by_name = getattr(node.func, "attr", getattr(node.func, "id", None)) == callee.name
-                if (is_forward and target is callee.module) or (
-                    by_name and getattr(target, "__self__", callee.module) is callee.module
-                ):
+                function = inspect.unwrap(getattr(target, "__func__", target)) if callable(target) else None
+                is_callee = function is callee.function and getattr(target, "__self__", callee.module) is callee.module
+                if (is_forward and target is callee.module) or is_callee or (by_name and target is None):
                     yield scope, node
 
 
 def is_in_place(name: str) -> bool:
     return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _unpacked_into(call: ast.Call) -> list[ast.expr]:
+    match parent_of(call):
+        case ast.Assign(targets=[ast.Tuple(elts=targets) as target]) if not _has_star(target):
+            return targets
+    return []
+
+
+def _has_star(node: Any) -> bool:
+    return any(isinstance(element, ast.Starred) for element in node.elts)
 
 
 def _parameter(function: FunctionType, call: ast.Call, argument: ast.AST, is_method: bool) -> str | None:
@@ -216,4 +238,4 @@ def _written(scope: Scope, node: ast.AST) -> NotConstant:
 
 
 def _lost(scope: Scope, node: ast.AST) -> NotConstant:
-    return NotConstant(f"cannot tell what becomes of it after {scope.where(node)}")
+    return Lost(f"cannot tell what becomes of it after {scope.where(node)}")

@@ -16,17 +16,17 @@ from .flow import NotConstant, is_in_place
 from .source import ModelCode, Scope, Site, parent_of, tree_of, words_of
 
 _BY_STRING = ("getattr", "setattr", "delattr", "register_buffer", "get_buffer")
-_WHOLESALE = ("buffers", "named_buffers", "state_dict", "_buffers")
+_WHOLESALE = ("buffers", "named_buffers", "state_dict", "load_state_dict", "_buffers")
 _ANYTHING = ".*"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def mentions(code: ModelCode, owner: nn.Module, name: str) -> Iterator[Site]:
-    """Every expression that may be the buffer `name` of `owner`. In a function without source, its tree is None."""
+    """Every expression that may be the buffer `name` of `owner`."""
     for scope in code.scopes(name, *_BY_STRING):
         if scope.tree is None:
             if name in words_of(scope.function.__code__) and owner in scope.module.modules():
-                yield Site(scope, scope.tree)
+                yield Site(scope, None)
             continue
         for node, receiver, pattern in _accesses(scope.tree):
             if pattern != name and not (_ANYTHING in pattern and re.fullmatch(pattern, name)):
@@ -34,7 +34,7 @@ def mentions(code: ModelCode, owner: nn.Module, name: str) -> Iterator[Site]:
             target = scope.resolve(receiver)
             # A computed name on an unknown object says nothing about this buffer.
             if target is owner or (target is None and pattern != _ANYTHING):
-                yield Site(scope, node)
+                yield Site(scope, node, is_computed=pattern == _ANYTHING)
 
 
 def assigns(node: ast.AST) -> bool:

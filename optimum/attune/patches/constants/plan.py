@@ -1,12 +1,13 @@
 """Decides, buffer by buffer, which are constants. It changes nothing and does not run the model."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from .flow import Flow, NotConstant
+from .flow import Flow, Lost, NotConstant
 from .mentions import assigns, check_without_source, mentions, wholesale_writers, written_by_callers
 from .scalars import ScalarUse, scalar_use
 from .source import ModelCode
@@ -75,7 +76,9 @@ def _check_code(code: ModelCode, owner: nn.Module, name: str) -> ScalarUse | Non
         elif assigns(site.node):
             raise NotConstant(f"it may be replaced at {site.scope.where(site.node)}")
         else:
-            flow.follow(site.scope, site.node)
+            # A computed name most often fetches a submodule, so only a write through it counts.
+            with contextlib.suppress(*(Lost,) * site.is_computed):
+                flow.follow(site.scope, site.node)
     if not running:
         raise NotConstant("the model's own code never reads it")
     # Counters and running biases look like this, and are updated from outside the model.

@@ -114,7 +114,7 @@ def scalar_use(sites: list[Site]) -> ScalarUse | None:
     arithmetic, casts = set(), set()
     for site in sites:
         node = site.node
-        dtype = None
+        dtype: Any = None
         method = parent_of(node)
         if isinstance(method, ast.Attribute) and method.attr in ("to", "type"):
             node = parent_of(method)

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -44,6 +45,7 @@ _SET_UP = frozenset(
     }
 )
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_trees: weakref.WeakKeyDictionary[FunctionType, ast.AST | None] = weakref.WeakKeyDictionary()
 
 
 def parent_of(node: ast.AST) -> ast.AST:
@@ -100,9 +102,11 @@ class Scope:
     def name(self) -> str:
         return self.function.__code__.co_name
 
-    @functools.cached_property
+    @property
     def tree(self) -> Any:
-        return tree_of(self.function.__code__, self.function.__globals__)
+        if self.function not in _trees:
+            _trees[self.function] = tree_of(self.function.__code__, self.function.__globals__)
+        return _trees[self.function]
 
     def where(self, node: ast.AST | None = None) -> str:
         code = self.function.__code__
@@ -139,7 +143,8 @@ class Scope:
 
 class Site(NamedTuple):
     scope: Scope
-    node: ast.AST
+    node: Any  # None in a function without source
+    is_computed: bool = False  # the attribute's name is known only at run time
 
 
 class ModelCode:
@@ -231,7 +236,7 @@ def _collect(value: object, is_method: bool, found: dict[FunctionType, bool]) ->
             found[value] = is_method
         for inner in (getattr(value, "__wrapped__", None), *_closure(value).values()):
             if isinstance(inner, FunctionType):
-                _collect(inner, is_method and inner.__code__.co_varnames[:1] == ("self",), found)
+                _collect(inner, is_method and inner.__code__.co_varnames[:1] in (("self",), ("args",)), found)
         for word in () if is_plumbing else words_of(value.__code__):
             helper = value.__globals__.get(word)
             if isinstance(helper, FunctionType) and not is_library(helper):

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
+from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 
 from .scalars import ScalarUse, as_float, is_readable
 
@@ -64,13 +67,15 @@ class BufferTable(dict):
 
     @property
     def owner(self) -> nn.Module | None:
-        return self._owner and self._owner()
+        return None if self._owner is None else self._owner()
 
     def __setitem__(self, name: str, tensor: Tensor | None) -> None:
         super().__setitem__(name, tensor)
         if self.constants.get(name) is None:
             return
         self.drop_float(name)
+        if _asker(sys._getframe(1)) is Asker.MOVER:
+            return
         # A float follows a move or a cast. Anything else may be about to be filled in, as after to_empty().
         if name in self._values and tensor is not None and is_readable(tensor):
             expected = torch.tensor(self._values[name], dtype=torch.float64, device="cpu").to(tensor.dtype)
@@ -83,6 +88,8 @@ class BufferTable(dict):
         super().__delitem__(name)
 
     def items(self) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return super().items()
         caller = sys._getframe(1)
         if caller.f_back is None or caller.f_back.f_code is not nn.Module._named_members.__code__:
             if caller.f_code.co_name == "_apply":
@@ -115,6 +122,8 @@ class BufferTable(dict):
         tensor, use, owner = self.get(name), self.constants[name], self.owner
         if tensor is None or use is None or owner is None or not is_readable(tensor):
             return
+        if getattr(getattr(owner, "_hf_hook", None), "offload", False):  # accelerate's hook reads it as a tensor
+            return
         self._values[name] = tensor.item()
         if (value := as_float(tensor, use, self, name)) is not None:
             vars(owner)[name] = value
@@ -142,6 +151,10 @@ class BufferTable(dict):
             if owner is not None and name not in owner._non_persistent_buffers_set:
                 return [(_HEARTBEAT_NAME, _heartbeat(tensor.device))]
         return []
+
+
+# Under torch.compile(ddp), DDP's own code runs eagerly, and what it calls would be compiled apart from its caller.
+set_code_exec_strategy(BufferTable.items.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def install(module: nn.Module, constants: dict[str, ScalarUse | None]) -> None:
@@ -179,7 +192,11 @@ def _asker(frame: FrameType) -> Asker:
     while frame.f_back is not None and frame.f_code.co_name in _LISTING_METHODS:
         frame = frame.f_back
     module = f"{frame.f_globals.get('__name__')}."
-    return next((asker for prefix, asker in _ASKERS if module.startswith(prefix)), Asker.OTHER)
+    asker = next((asker for prefix, asker in _ASKERS if module.startswith(prefix)), Asker.OTHER)
+    # A model may ask one of its buffers for its device.
+    code = frame.f_code
+    is_method = asker is Asker.OTHER and code.co_argcount > 0 and code.co_varnames[0] == "self"
+    return Asker.READER if is_method and isinstance(frame.f_locals.get("self"), nn.Module) else asker
 
 
 def _heartbeat(device: torch.device) -> Tensor:

@@ -1,0 +1,77 @@
+"""Small models whose backward pass needs a constant buffer, and the pair loss that trips over it."""
+
+import torch
+import transformers
+from torch import nn
+
+VOCABULARY = 64
+
+
+class NormFactorAttention(nn.Module):
+    """Attention as forks of Llama and GPT-NeoX write it: the scale and the causal mask are buffers."""
+
+    def __init__(self, width=24, heads=2, norm_factor=None):
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.register_buffer("bias", torch.ones(16, 16, dtype=torch.bool).tril(), persistent=False)
+        self.register_buffer("norm_factor", torch.tensor(norm_factor or (width // heads) ** 0.5))
+
+    def forward(self, hidden):
+        batch, length, width = hidden.shape
+        q, k, v = self.qkv(hidden).view(batch, length, 3 * self.heads, -1).transpose(1, 2).chunk(3, dim=1)
+        scores = q @ k.transpose(-1, -2) / self.norm_factor
+        scores = torch.where(self.bias[:length, :length], scores, torch.finfo(scores.dtype).min)
+        return (scores.softmax(-1) @ v).transpose(1, 2).reshape(batch, length, width)
+
+
+class NormFactorModel(nn.Module):
+    def __init__(self, norm_factor=None):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, 24)
+        self.attention = NormFactorAttention(norm_factor=norm_factor)
+
+    def forward(self, input_ids):
+        return (self.attention(self.embed(input_ids)),)
+
+
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 24, "max_position_embeddings": 16}
+_LAYERS = {"intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_CONFIGS = {
+    "gemma": {**_LAYERS, "num_key_value_heads": 1, "head_dim": 8},
+    "bert": {**_LAYERS, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "gpt_neo": {"num_layers": 2, "num_heads": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4},
+}
+NAMES = [*_CONFIGS, "norm_factor"]
+
+
+def build(name):
+    torch.manual_seed(0)
+    if name == "norm_factor":
+        return NormFactorModel()
+    config = transformers.AutoConfig.for_model(name, **_SIZES, **_CONFIGS[name], bos_token_id=1, eos_token_id=2)
+    config.use_cache = False
+    return transformers.AutoModel.from_config(config, **({"add_pooling_layer": False} if name == "bert" else {}))
+
+
+def tokens(seed=0, device="cpu"):
+    return torch.randint(3, VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def rewrite_buffers(model):
+    """What DDP's broadcast does to one rank on torch 2.11."""
+    with torch.no_grad():
+        for buffer in model.buffers():
+            buffer.copy_(buffer.clone())
+
+
+def pair_gradients(model, between=None, seed=0):
+    """Two forwards and one backward, as for a reward model's chosen and rejected text."""
+    device = next(model.parameters()).device
+    model.zero_grad()
+    chosen = model(tokens(seed, device))[0]
+    if between:
+        between(model)
+    rejected = model(tokens(seed + 100, device))[0]
+    nn.functional.softplus(rejected[..., 0] - chosen[..., 0]).mean().backward()
+    return [parameter.grad.clone() for parameter in model.parameters() if parameter.grad is not None]
