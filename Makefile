@@ -60,7 +60,7 @@ dashboard: $(HAS_PACKAGE) ## Write the recorded results as one HTML page
 	$(CLI) dashboard $(RESULTS) -o $(PAGE) $(ARGS)
 
 dashboard-picture: dashboard ## Write the README's picture of that page; needs Chromium
-	$(CHROMIUM) --headless --disable-gpu --disable-background-networking --hide-scrollbars --log-level=3 \
+	$(CHROMIUM) --headless --disable-gpu --disable-background-networking --disable-lcd-text --hide-scrollbars \
 		$(if $(filter 0,$(shell id -u)),--no-sandbox) --virtual-time-budget=3000 --window-size=1280,900 \
 		--screenshot=$(PICTURE) 'file://$(abspath $(PAGE))#$(VIEW)'
 

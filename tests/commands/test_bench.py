@@ -73,7 +73,7 @@ def test_json_holds_both_tasks_and_progress_goes_to_stderr(cli, folder, device):
 
 
 def test_the_text_output_and_default_sizes_that_fit_the_model(cli, folder):
-    outcome = cli("bench", folder)
+    outcome = cli("bench", folder, "--dtype", "float32")
     assert outcome.code == 0
     assert outcome.out.startswith(f"{folder}  llama")
     assert " x 64 tokens, 44% padding" in outcome.out
@@ -149,7 +149,8 @@ def test_bad_options_are_named(cli, folder, arguments, words):
 
 def test_the_users_text_is_the_one_measured(cli, folder, tmp_path):
     (tmp_path / "mine.txt").write_bytes("twenty bytes long!\r\n\r\n".encode("utf-8-sig"))
-    assert json.loads(cli("bench", folder, "--text", tmp_path / "mine.txt", "--json").out)["length"] == 20
+    outcome = cli("bench", folder, "--text", tmp_path / "mine.txt", "--dtype", "float32", "--json")
+    assert json.loads(outcome.out)["length"] == 20
 
 
 def pickled(folder):

@@ -62,6 +62,15 @@ def test_a_step_that_the_samples_do_not_support_is_not_marked():
     assert marked([make_run(0, noise=0.3), make_run(1, {"dense: automatic": 1.1}, noise=0.3)]) == set()
 
 
+def test_a_step_within_a_historys_noise_is_marked_only_if_it_lasts():
+    def history(slow_runs):
+        slowdowns = ({"dense: alone": (1.0, 1.03)[i % 2] * (1.07 if i in slow_runs else 1)} for i in range(40))
+        return [make_run(i, slowdown, rivals={"alone": ("ours", 1.0)}) for i, slowdown in enumerate(slowdowns)]
+
+    assert marked(history(range(21, 40))) == {("alone", 21)}
+    assert marked(history([21])) == set()
+
+
 def test_a_study_is_read_against_its_first_row():
     rivals = {"float": ("other", 1.0), "clone": ("other", 1.1)}
     runs = [make_run(i, {"dense: clone": 1.05} if i >= 2 else {}, drift=0.1, rivals=rivals) for i in range(4)]

@@ -229,7 +229,7 @@ function markLoneSpreads(chart, view, rivals) {
 function valueScale(columns, metric) {
   let [low, high] = [metric.anchor || Infinity, metric.anchor || 0];
   for (const value of columns.flat()) if (value != null) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  if (metric.anchor !== 0 && low > 0 && high / low > 8) return { distr: 3, range: [low / 1.3, high * 1.3] };
+  if (metric.anchor !== 0 && low > 0 && high / low > 4) return { distr: 3, range: [low / 1.3, high * 1.3] };
   const margin = Math.max((high - low) * 0.1, high * 0.05) || 1;
   return { range: [metric.anchor === 0 ? 0 : Math.max(low - margin, 0), high + margin] };
 }
@@ -292,7 +292,7 @@ function drawChart(view) {
     hooks: {
       draw: [
         (chart) => markLoneSpreads(chart, view, metric.spread ? rivals : []),
-        (chart) => markRegressions(chart, view, rivals, metric),
+        (chart) => markRegressions(chart, view, metric === METRICS.memory ? [] : rivals, metric),
       ],
       setCursor: [(chart) => showLegend(view, chart.cursor.idx ?? view.task.last)],
     },

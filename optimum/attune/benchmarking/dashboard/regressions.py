@@ -8,6 +8,7 @@ must stand out from the history's other steps.
 import itertools
 import math
 import statistics
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..compare import CONFIDENCE, SLOWER, THRESHOLD, judge
@@ -15,6 +16,8 @@ from ..intervals import Ratio
 from ..results import OTHER, OURS, PEER, Benchmark
 
 STEPS_THAT_SHOW_DRIFT = 8
+WINDOW = 7  # The runs on either side of a step that show whether it lasted.
+_FLOOR = math.log1p(THRESHOLD)
 _NORMAL = statistics.NormalDist()
 
 
@@ -73,13 +76,24 @@ def _step(base: Point, head: Point) -> _Step:
     return _Step(base, head, math.log(head.benchmark.median / base.benchmark.median), None)
 
 
-def _smallest_notable(steps: list[_Step], among: int) -> float:
-    """The size past which a step is neither within the threshold nor this history's usual run-to-run noise."""
-    floor = math.log1p(THRESHOLD)
-    if len(steps) < STEPS_THAT_SHOW_DRIFT:
-        return floor
-    sigma = statistics.median(abs(step.size) for step in steps) / _NORMAL.inv_cdf(0.75)
-    return max(floor, sigma * _NORMAL.inv_cdf(1 - (1 - CONFIDENCE) / (among * len(steps))))
+def _standing_out(steps: list[_Step], among: int) -> Iterator[_Step]:
+    """The steps past the threshold that this history's run-to-run noise does not explain, alone or by lasting."""
+    sizes = [step.size for step in steps]
+    levels = list(itertools.accumulate(sizes, initial=0.0))
+    run_sigma = statistics.median(map(abs, sizes)) / _NORMAL.inv_cdf(0.75) / math.sqrt(2)
+    noise = run_sigma * _NORMAL.inv_cdf(1 - (1 - CONFIDENCE) / (among * len(steps)))
+    for position, step in enumerate(steps):
+        if step.size > max(_FLOOR, noise * math.sqrt(2)):
+            yield step
+        elif step.size > _FLOOR and step.size == max(sizes[max(position - WINDOW + 1, 0) : position + WINDOW]):
+            before, after = (
+                levels[max(position + 1 - WINDOW, 0) : position + 1],
+                levels[position + 1 : position + 1 + WINDOW],
+            )
+            # A median of n runs has about π / 2n of one run's variance.
+            median_noise = noise * math.sqrt(math.pi / 2 * (1 / len(before) + 1 / len(after)))
+            if statistics.median(after) - statistics.median(before) > max(_FLOOR, median_noise):
+                yield step
 
 
 def find_regressions(points: list[Point], among: int) -> list[Regression]:
@@ -88,9 +102,10 @@ def find_regressions(points: list[Point], among: int) -> list[Regression]:
     if latest.benchmark.role != OURS and any(other.role != OTHER for other in latest.case.values()):
         return []  # No commit of ours changes a peer or a hardware bound.
     steps = [_step(base, head) for base, head in itertools.pairwise(points)]
-    notable = _smallest_notable(steps, among)
+    if len(steps) >= STEPS_THAT_SHOW_DRIFT:
+        steps, among = list(_standing_out(steps, among)), 1  # That test has allowed for being one among many.
     found = []
-    for base, head, _, yardstick in (step for step in steps if step.size > notable):
+    for base, head, _, yardstick in (step for step in steps if step.size > _FLOOR):
         before, after = base.benchmark, head.benchmark
         if yardstick:
             before, after = (
