@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from optimum.attune.benchmarking.compare import THRESHOLD, Comparison, compare_runs, judge
+from optimum.attune.benchmarking.compare import NOISY, SLOWER, THRESHOLD, Comparison, compare_runs, judge
 from optimum.attune.benchmarking.results import OURS, Benchmark, Run
 
 from .. import store
@@ -118,12 +118,14 @@ def _measure_pair(
 
 
 def _is_clear(watched: Watched, threshold: float, among: int) -> bool:
-    """Stopping takes an interval wholly on one side of the threshold.
+    """Stopping takes an interval wholly under the threshold, or a regression whose interval clears half of it.
 
-    That is more than a verdict takes, so that looking again and again hardly adds to the chance of a wrong one.
+    That is more than a regression's verdict takes, so that looking again and again hardly adds false alarms.
     """
-    ratio = judge(watched.benchmark("base"), watched.benchmark("head"), threshold, among).ratio
-    return not ratio.low <= 1 + threshold < ratio.high
+    judgement = judge(watched.benchmark("base"), watched.benchmark("head"), threshold, among)
+    if judgement.verdict == SLOWER:
+        return judgement.ratio.low > 1 + threshold / 2
+    return judgement.verdict != NOISY
 
 
 def run_gate(

@@ -1,5 +1,6 @@
 """Copies of the two revisions, and the processes that run them. The checkout is only read."""
 
+import compileall
 import contextlib
 import io
 import multiprocessing
@@ -18,6 +19,7 @@ from . import worker
 
 # Imported once for all processes. None of them may import the package under test.
 PRELOADED = ["torch._dynamo", "transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"]
+PRELOADED += [module for module in sys.modules if module.startswith("transformers.models.")]
 ANSWER_SECONDS = 900
 
 
@@ -42,11 +44,8 @@ def copies(repository: Path, commit: str) -> Iterator[dict[str, Path]]:
         zipfile.ZipFile(io.BytesIO(archive)).extractall(roots["base"])
         package = Path("optimum", "attune")
         shutil.copytree(repository / package, roots["head"] / package, ignore=shutil.ignore_patterns("__pycache__"))
+        compileall.compile_dir(folder, quiet=2)  # Once, and not in every process.
         yield roots
-
-
-def _is_model_code(module: str) -> bool:
-    return module.startswith("transformers.models.")
 
 
 class Side:
@@ -58,7 +57,7 @@ class Side:
         # Forking saves seconds of imports, but an accelerator's driver does not survive it.
         if device.type == "cpu" and "forkserver" in multiprocessing.get_all_start_methods():
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload([*PRELOADED, *filter(_is_model_code, list(sys.modules))])
+            context.set_forkserver_preload(PRELOADED)
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=worker.serve, args=(theirs,))
         self._process.start()
