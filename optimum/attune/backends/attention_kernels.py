@@ -1,5 +1,6 @@
 """Turns a forward and a backward attention kernel into `torch.library` operations that compilers can cross."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,13 @@ class AttentionProblem(NamedTuple):
     window: int | None
     softcap: float | None
     dropout: float
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The same scores from a scale above 0, for kernels that mask, or take a row's maximum, before they scale."""
+    if scale > 0:
+        return q, scale
+    return (-q, -scale) if scale < 0 else (q * 0.0, 1.0)
 
 
 class KernelBackend(Backend):
@@ -67,9 +75,27 @@ class KernelBackend(Backend):
     ) -> Tensor:
         # Drawn from torch's generator, so manual_seed, checkpointing and graph replay treat it as any dropout.
         seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
-        return _forward_op(
-            self.name, q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
-        )[0]
+        problem = AttentionProblem(
+            q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
+        )
+        if not _unobserved(q, k, v):
+            return _forward_op(self.name, *problem)[0]
+        if torch.is_grad_enabled():
+            return _DirectAttention.apply(self, problem, q, k, v, sinks, bias)
+        return self.attention_forward(problem)[0]
+
+
+def _unobserved(*tensors: Tensor) -> bool:
+    """Whether no compiler, tracer, dispatch mode or tensor subclass needs to see the call as an operation.
+
+    If so the kernels are called directly: two trips through the dispatcher cost as much as a small attention.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return False
+    for x in tensors:
+        if type(x) is not Tensor or x.is_meta:
+            return False
+    return not torch._C._are_functorch_transforms_active() and torch.autograd.forward_ad._current_level < 0
 
 
 _owners: dict[str, KernelBackend] = {}
@@ -117,33 +143,58 @@ def _backward_shapes(
     return *(x.new_empty(x.shape) for x in (q, k, v)), bias.new_empty(bias.shape) if needs_d_bias else out.new_empty(0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.backend, *fields = inputs
+def _save(ctx: Any, backend: str, fields: Sequence[Any], out: Tensor, lse: Tensor) -> None:
+    ctx.backend = backend
     ctx.options = fields[_TENSOR_FIELDS:]
-    ctx.save_for_backward(*output, *fields[:_TENSOR_FIELDS])
+    ctx.save_for_backward(out, lse, *fields[:_TENSOR_FIELDS])
+
+
+def _gradients(ctx: Any, d_out: Tensor, needs_d_sinks: bool, needs_d_bias: bool) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v, sinks and bias."""
+    out, lse, *tensors = ctx.saved_tensors
+    problem = AttentionProblem(*tensors, *ctx.options)
+    if _unobserved(d_out, out) and not torch.is_grad_enabled():
+        d_q, d_k, d_v, d_bias = _owners[ctx.backend].attention_backward(problem, out, lse, d_out, needs_d_bias)
+    else:
+        d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)
+    d_sinks = None
+    if needs_d_sinks and problem.sinks is not None:
+        d_sinks = -row_shift_gradient(problem.sinks, out, lse, d_out).sum(dim=(0, 2)).to(problem.sinks.dtype)
+    return d_q, d_k, d_v, d_sinks, d_bias if needs_d_bias else None
+
+
+def row_shift_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor) -> Tensor:
+    """[B, H, Tq]: the gradient of raising all of a row's scores against its sink, a key whose value is zero."""
+    sink_weight = torch.exp(sinks.to(lse.dtype)[:, None] - lse)
+    return sink_weight * (out.to(lse.dtype) * d_out).sum(dim=-1).transpose(1, 2)
+
+
+class _DirectAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: KernelBackend, problem: AttentionProblem, *differentiable: Tensor | None) -> Tensor:
+        out, lse = backend.attention_forward(problem)
+        _save(ctx, backend.name, problem, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, d_out, *ctx.needs_input_grad[5:])
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs[0], inputs[1:], *output)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if d_out is None:
-        return (None,) * len(ctx.needs_input_grad)
-    out, lse, *tensors = ctx.saved_tensors
-    problem = AttentionProblem(*tensors, *ctx.options)
-    needs_d_sinks, needs_d_bias = ctx.needs_input_grad[4:6]
-    d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)
-    d_sinks = None
-    if needs_d_sinks and problem.sinks is not None:
-        # A sink is a key whose value is zero: its score's gradient is -weight * (out . d_out), summed over rows.
-        weight = torch.exp(problem.sinks.to(lse.dtype)[:, None] - lse)
-        delta = (out.to(lse.dtype) * d_out).sum(dim=-1).transpose(1, 2)
-        d_sinks = -(weight * delta).sum(dim=(0, 2)).to(problem.sinks.dtype)
-    return None, d_q, d_k, d_v, d_sinks, d_bias if needs_d_bias else None, *(None,) * (len(problem) - 5)
+def _gradients_of_op(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    found = () if d_out is None else (None, *_gradients(ctx, d_out, *ctx.needs_input_grad[4:6]))
+    return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise RuntimeError("attention's kernels have no second derivative; backend='reference' has one")
 
 
-torch.library.register_autograd("attune::attention_forward", _gradients, setup_context=_save)
+torch.library.register_autograd("attune::attention_forward", _gradients_of_op, setup_context=_save_for_op)
 torch.library.register_autograd("attune::attention_backward", _refuse_second_derivative)

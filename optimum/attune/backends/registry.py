@@ -24,7 +24,8 @@ ENVIRONMENT_VARIABLE = "ATTUNE_BACKEND"
 REFERENCE = ReferenceBackend()
 _BUILT_IN = (TritonBackend(), SdpaBackend(), CpuBackend(), PortableBackend(), REFERENCE)
 _backends: dict[str, Backend] = {backend.name: backend for backend in _BUILT_IN}
-_choices: dict[tuple[Call, str | None], str] = {}
+_Fields = tuple[str, torch.device, torch.dtype, int, int]  # those of `Call` before its features
+_choices: dict[tuple[_Fields, tuple[str, ...], str | None], str] = {}
 _entry_points_loaded = False
 _loading = threading.RLock()
 
@@ -103,7 +104,8 @@ def use_backend(name: str | None) -> Iterator[None]:
 def requested_name(argument: str | None = None) -> str | None:
     """The backend asked for: by the argument, else `use_backend`, else the environment. None is automatic."""
     if argument is not None:
-        require_known(argument)
+        if not isinstance(argument, str) or argument not in _backends:
+            require_known(argument)
         return argument
     if _open_blocks:
         in_backward = torch._C._current_graph_task_id() != -1
@@ -147,30 +149,30 @@ def _decide(call: Call, name: str | None) -> str:
 
 def chosen_name(call: Call, argument: str | None = None) -> str:
     """The name of the backend that runs `call`. One asked for by name runs or raises."""
-    key = (call, requested_name(argument))
+    return _decide(call, requested_name(argument))
+
+
+def _cached_name(fields: _Fields, features: tuple[str, ...], argument: str | None) -> str:
+    key = (fields, features, requested_name(argument))
     name = _choices.get(key)
     if name is None:
-        name = _choices[key] = _decide(*key)
+        name = _choices[key] = _decide(Call(*fields, frozenset(features) - {""}), key[2])
     return name
 
 
 @torch.compiler.assume_constant_result
-def _chosen_while_compiling(
-    fields: tuple[str, torch.device, torch.dtype, int, int],
-    features: tuple[str, ...],
-    argument: str | None,
-    guarded: tuple[str | None, ...],
+def _name_while_compiling(
+    fields: _Fields, features: tuple[str, ...], argument: str | None, guarded: tuple[str | None, ...]
 ) -> str:
     """`guarded` is unread: passing it makes torch.compile recompile when a `use_backend` block opens or closes."""
-    return chosen_name(Call(*fields, frozenset(features)), argument)
+    return _cached_name(fields, features, argument)
 
 
-def select(
-    fields: tuple[str, torch.device, torch.dtype, int, int], features: tuple[str, ...], argument: str | None
-) -> Backend:
-    """The backend for a `Call`, given in parts that torch.compile can treat as constants."""
+def select(fields: _Fields, features: tuple[str, ...], argument: str | None) -> Backend:
+    """The backend for a `Call`, given in parts that are quick to hash and that torch.compile can treat as constants.
+
+    An empty string in `features` stands for one that is absent.
+    """
     if torch.compiler.is_dynamo_compiling():
-        name = _chosen_while_compiling(fields, features, argument, tuple(_open_blocks))
-    else:
-        name = chosen_name(Call(*fields, frozenset(features)), argument)
-    return _backends[name]
+        return _backends[_name_while_compiling(fields, features, argument, tuple(_open_blocks))]
+    return _backends[_cached_name(fields, features, argument)]

@@ -12,6 +12,7 @@ from ._checks import FLOAT_DTYPES, check_tensor, finite_float
 from ._packing import checked_cu_seqlens
 
 MAX_LENGTH = 2**30
+ROUND_LENGTH = 128
 
 
 def attention(
@@ -56,8 +57,7 @@ def attention(
     device = q.device
     check_tensor("k", k, FLOAT_DTYPES, device)
     check_tensor("v", v, FLOAT_DTYPES, device)
-    device_type = device.type
-    if torch._C._is_any_autocast_enabled() and _autocast_is_on(device_type):
+    if torch._C._is_any_autocast_enabled() and _autocast_is_on(device_type := device.type):
         dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
         with torch.autocast(device_type, enabled=False):
@@ -86,12 +86,8 @@ def _attention(
     dropout: float,
     backend: str | None,
 ) -> Tensor:
-    _check_qkv(q, k, v)
-    batch, q_len, heads, head_dim = q.shape
-    _, k_len, kv_heads, value_dim = v.shape
+    batch, q_len, k_len, heads, kv_heads, head_dim, value_dim = _checked_sizes(q, k, v)
     device = q.device
-    # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
-    head_dim, value_dim = operator.index(head_dim), operator.index(value_dim)
 
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
@@ -120,25 +116,29 @@ def _attention(
     if q_len == 1:
         causal = False  # The last query sees every key.
 
-    present = (
-        ("causal", causal),
-        ("key_mask", key_mask is not None),
-        ("cu_seqlens", cu_seqlens is not None),
-        ("window", window is not None),
-        ("softcap", softcap is not None),
-        ("sinks", sinks is not None),
-        ("bias", bias is not None),
-        ("dropout", dropout > 0.0),
-        ("grouped_heads", kv_heads != heads),
-        ("unequal_lengths", q_len != k_len),
-        ("short_query", q_len <= SHORT_QUERY),
-        (
-            "backward",
-            torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks, bias)),
-        ),
-        ("deterministic", torch.are_deterministic_algorithms_enabled()),
+    trains = torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (sinks is not None and sinks.requires_grad)
+        or (bias is not None and bias.requires_grad)
     )
-    features = tuple([name for name, is_present in present if is_present])
+    features = (
+        "causal" if causal else "",
+        "" if key_mask is None else "key_mask",
+        "" if cu_seqlens is None else "cu_seqlens",
+        "" if window is None else "window",
+        "" if softcap is None else "softcap",
+        "" if sinks is None else "sinks",
+        "" if bias is None else "bias",
+        "dropout" if dropout > 0.0 else "",
+        "grouped_heads" if kv_heads != heads else "",
+        "unequal_lengths" if q_len != k_len else "",
+        "short_query" if q_len <= SHORT_QUERY else "",
+        "round_length" if q_len % ROUND_LENGTH == 0 and k_len % ROUND_LENGTH == 0 else "",
+        "backward" if trains else "",
+        "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
+    )
     chosen = registry.select(("attention", device, q.dtype, head_dim, value_dim), features, backend)
     if batch == 0 or q_len == 0 or k_len == 0:
         chosen = registry.REFERENCE  # Nothing to compute, but the zeros must stay in the autograd graph.
@@ -158,23 +158,30 @@ def _attention(
     )
 
 
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    for name, shape, dtype in (("q", q_shape, q.dtype), ("k", k_shape, k.dtype), ("v", v_shape, v.dtype)):
-        if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
-            raise ValueError(f"{name} must have shape [B, T, H, D] with H and D at least 1, got {list(shape)}")
-        if shape[1] > MAX_LENGTH:
-            raise ValueError(f"{name} has {shape[1]} tokens; the limit is {MAX_LENGTH}")
-        if dtype != q.dtype:
-            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {dtype}")
-    if k_shape[0] != q_shape[0] or k_shape[3] != q_shape[3]:
-        raise ValueError(f"k must have the batch and head size of q {list(q_shape)}, got {list(k_shape)}")
-    if v_shape[:3] != k_shape[:3]:
-        raise ValueError(f"v must have the batch, length and heads of k {list(k_shape)}, got {list(v_shape)}")
-    if q_shape[2] % k_shape[2]:
-        raise ValueError(
-            f"k has {k_shape[2]} heads, which does not divide the {q_shape[2]} of q; the layout is [B, T, H, D]"
-        )
+def _checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    """Return (B, Tq, Tk, H, Hkv, D, Dv)."""
+    batch, q_len, heads, head_dim = _checked_shape("q", q, q.dtype)
+    k_batch, k_len, kv_heads, k_dim = _checked_shape("k", k, q.dtype)
+    v_batch, v_len, v_heads, value_dim = _checked_shape("v", v, q.dtype)
+    if k_batch != batch or k_dim != head_dim:
+        raise ValueError(f"k must have the batch and head size of q {list(q.shape)}, got {list(k.shape)}")
+    if v_batch != batch or v_len != k_len or v_heads != kv_heads:
+        raise ValueError(f"v must have the batch, length and heads of k {list(k.shape)}, got {list(v.shape)}")
+    if heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads, which does not divide the {heads} of q; the layout is [B, T, H, D]")
+    # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
+    return batch, q_len, k_len, heads, kv_heads, operator.index(head_dim), operator.index(value_dim)
+
+
+def _checked_shape(name: str, x: Tensor, dtype: torch.dtype) -> torch.Size:
+    shape = x.shape
+    if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{name} must have shape [B, T, H, D] with H and D at least 1, got {list(shape)}")
+    if shape[1] > MAX_LENGTH:
+        raise ValueError(f"{name} has {shape[1]} tokens; the limit is {MAX_LENGTH}")
+    if x.dtype != dtype:
+        raise TypeError(f"{name} must have the dtype of q, {dtype}, got {x.dtype}")
+    return shape
 
 
 def _checked_window(window: int, q_len: int, k_len: int) -> int | None:

@@ -21,6 +21,8 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
 
 
 def finite_float(name: str, value: object) -> float:
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python float, not a tensor: convert it once, outside the forward pass")
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):

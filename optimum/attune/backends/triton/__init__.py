@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem, KernelBackend
+from ..attention_kernels import AttentionProblem, KernelBackend, with_positive_scale
 from ..base import Call
 
 MAX_HEAD_DIM = 256
@@ -33,8 +33,7 @@ class TritonBackend(KernelBackend):
         return None if _interpreting() else 50
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        if options["scale"] < 0:  # The forward kernel takes a row's maximum before it scales.
-            q, options["scale"] = -q, -options["scale"]
+        q, options["scale"] = with_positive_scale(q, options["scale"])
         return super().attention(q, k, v, **options)
 
     def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:

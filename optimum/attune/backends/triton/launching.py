@@ -1,7 +1,7 @@
 """How the project's kernels are declared and launched, whatever they compute."""
 
-import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +19,9 @@ class Card(NamedTuple):
 
 
 INTERPRETER = Card(0, 4, 2**16)
+_thread = threading.local()
 
 
-@functools.cache
 def card_of(device: torch.device) -> Card:
     if triton.knobs.runtime.interpret:
         return INTERPRETER
@@ -40,10 +40,32 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=general)
 
 
-def launch(function: Any, grid: tuple[int, ...], device: torch.device, arguments: tuple[Any, ...], **options: Any) -> None:
-    """Triton launches on the current device, which is not the tensors' one in a model spread over several."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            function[grid](*arguments, **options)
-    else:
-        function[grid](*arguments, **options)
+class Launcher:
+    """One specialisation of a kernel: every call must bring the same dtypes, absent arguments and constants.
+
+    That promise lets it skip Triton's inspection of each argument, which takes longer than a small kernel runs.
+    """
+
+    def __init__(self, function: Any, device: torch.device, **options: int) -> None:
+        self._function = function
+        self._index = device.index
+        self._options = options
+        self._compiled: Any = None
+
+    def __call__(self, programs: int, splits: int, *arguments: Any) -> None:
+        grid = (programs, splits, 1)
+        index = self._index
+        if index is None:  # Only the interpreter takes CPU tensors.
+            self._function[grid](*arguments, **self._options)
+        elif index != torch._C._cuda_getDevice():  # A model may be spread over several cards.
+            with torch.cuda.device(index):
+                self(programs, splits, *arguments)
+        else:
+            if not hasattr(_thread, "has_context"):
+                # Encoding a copy-engine descriptor needs a CUDA context, which a new autograd thread lacks.
+                torch.cuda.set_device(index)
+                _thread.has_context = True
+            if self._compiled is None:
+                self._compiled = self._function[grid](*arguments, **self._options)
+            else:
+                self._compiled[grid](*arguments, stream=torch._C._cuda_getCurrentRawStream(index))

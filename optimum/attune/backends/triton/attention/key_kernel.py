@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launching import kernel
-from .scores import INF, dropout_gain, dropout_keys, final_scores, in_band, kept, load_bias, weights_again
+from .scores import dropout_gain, dropout_keys, final_scores, kept, load_bias, weights_again
 from .tiles import (
     band,
     count_tiles,
@@ -23,8 +23,20 @@ from .tiles import (
 
 
 @triton.jit
+def _load_stats(stats, i_lane, i_first, SPEC: tl.constexpr):
+    """(lse in base 2, out . d_out) of a tile's queries."""
+    descriptor, p_stats, lane_rows, start = stats
+    if SPEC.tma:
+        b_pairs = descriptor.load([i_lane, 2 * (start + i_first)])
+    else:
+        p_first = p_stats + 2 * (i_lane.to(tl.int64) * lane_rows + start + i_first)
+        b_pairs = tl.load(p_first + tl.arange(0, 2 * SPEC.block_m))
+    return tl.split(b_pairs.reshape(SPEC.block_m, 2))
+
+
+@triton.jit
 def _query_tile(
-    b_d_k, b_d_v, i_first, i_head, context, DQ, EDGE: tl.constexpr, BIAS_GRADIENT: tl.constexpr, SPEC: tl.constexpr
+    b_d_k, b_d_v, i_first, i_head, context, EDGE: tl.constexpr, BIAS_GRADIENT: tl.constexpr, SPEC: tl.constexpr
 ):
     """Add one head's tile of queries to d_k [N, D] and d_v [N, Dv].
 
@@ -32,54 +44,49 @@ def _query_tile(
     """
     keys, queries, scalars, bias = context
     b_k, b_v, i_k, m_keys = keys
-    q_source, d_out_source, p_lse2, p_delta, i_batch, heads, q_tokens, start, q_len, offset, seed = queries
+    q_source, d_out_source, stats, i_batch, heads, q_tokens, start, q_len, offset, seed = queries
     scale, softcap, dropout, behind, ahead = scalars
     p_bias, bias_stride_h, bias_stride_q, p_d_bias, d_bias_stride_h, d_bias_stride_q = bias
     i_q = i_first + tl.arange(0, SPEC.block_m)
     i_token = start + i_first
-    i_stat = ((i_batch.to(tl.int64) * heads + i_head) * q_tokens + i_token) + tl.arange(0, SPEC.block_m)
     m_queries = i_q < q_len
     m_rows = m_queries if EDGE else None
 
     b_q = load_tile(q_source, i_batch, i_head, i_token, m_rows, SPEC.block_m, SPEC.head_dim, SPEC.block_d, SPEC)
-    b_d_out = load_tile(d_out_source, i_batch, i_head, i_token, m_rows, SPEC.block_m, SPEC.value_dim, SPEC.block_dv, SPEC)
-    if EDGE:
-        b_lse2 = tl.load(p_lse2 + i_stat, mask=m_queries, other=0.0)
-        b_delta = tl.load(p_delta + i_stat, mask=m_queries, other=0.0)
-    else:
-        b_lse2 = tl.load(p_lse2 + i_stat)
-        b_delta = tl.load(p_delta + i_stat)
+    b_d_out = load_tile(
+        d_out_source, i_batch, i_head, i_token, m_rows, SPEC.block_m, SPEC.value_dim, SPEC.block_dv, SPEC
+    )
+    i_lane = i_batch * heads + i_head
+    b_lse2, b_delta = _load_stats(stats, i_lane, i_first, SPEC)
     b_qk = tl.dot(b_k, tl.trans(b_q), input_precision=SPEC.precision)
-    if not SPEC.x & 2:
-        b_d_weights = tl.dot(b_v, tl.trans(b_d_out), input_precision=SPEC.precision)
+    b_d_weights = tl.dot(b_v, tl.trans(b_d_out), input_precision=SPEC.precision)
 
-    m_visible = in_band(i_k[:, None] - (i_q + offset)[None, :], behind, ahead, m_queries[None, :], SPEC) if EDGE else None
+    m_visible = None
+    if EDGE and (SPEC.causal or SPEC.window):
+        i_m = tl.arange(0, SPEC.block_m)[None, :]
+        i_level = (i_k - offset - i_first)[:, None]  # the query, within the tile, at each key's position
+        m_visible = i_m >= i_level - ahead
+        if SPEC.window:
+            m_visible &= i_m <= i_level + behind
     if SPEC.bias:
         p_bias_rows = p_bias + i_head * bias_stride_h
         if SPEC.bias_per_query:
             p_bias_rows += (start + i_q)[None, :] * bias_stride_q
-    b_bias = load_bias(p_bias_rows, (start + i_k)[:, None], m_queries[None, :], m_keys[:, None], SPEC) if SPEC.bias else None
+    b_bias = (
+        load_bias(p_bias_rows, (start + i_k)[:, None], m_queries[None, :], m_keys[:, None], SPEC) if SPEC.bias else None
+    )
     b_scores, b_slope = final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC)
     b_weights = weights_again(b_scores, b_lse2[None, :], SPEC)
     b_applied = b_weights
     if SPEC.dropout:
-        m_kept = kept(dropout_keys(seed, i_stat)[None, :], (start + i_k)[:, None], dropout)
+        b_row_keys = dropout_keys(seed, i_lane.to(tl.int64) * q_tokens + start + i_q)
+        m_kept = kept(b_row_keys[None, :], (start + i_k)[:, None], dropout)
         b_applied = tl.where(m_kept, b_weights, 0.0)
-    if not SPEC.x & 4:
-        b_d_v = tl.dot(b_applied.to(b_v.dtype), b_d_out, b_d_v, input_precision=SPEC.precision)
-    if SPEC.x & 2:
-        b_d_weights = tl.dot(b_v, tl.trans(b_d_out), input_precision=SPEC.precision)
-    if SPEC.dropout:
         b_d_weights = tl.where(m_kept, b_d_weights * dropout_gain(dropout), 0.0)
+    b_d_v = tl.dot(b_applied.to(b_v.dtype), b_d_out, b_d_v, input_precision=SPEC.precision)
     b_d_scores = b_weights * (b_d_weights - b_delta[None, :])
-    if SPEC.x & 4:
-        b_d_v = tl.dot(b_applied.to(b_v.dtype), b_d_out, b_d_v, input_precision=SPEC.precision)
     b_d_qk = (b_d_scores * b_slope).to(b_k.dtype)
     b_d_k = tl.dot(b_d_qk, b_q, b_d_k, input_precision=SPEC.precision)
-    if SPEC.x & 8:
-        DQ.atomic_add([i_batch, i_head, i_token, 0], tl.dot(tl.trans(b_d_qk), b_k).reshape(1, 1, SPEC.block_m, SPEC.block_d))
-    if SPEC.x & 16:
-        DQ.atomic_add([i_batch, i_head, 0, i_token], tl.dot(tl.trans(b_k), b_d_qk).reshape(1, 1, SPEC.block_d, SPEC.block_m))
 
     if BIAS_GRADIENT:
         p_d_bias_keys = p_d_bias + i_head * d_bias_stride_h + (start + i_k)
@@ -102,7 +109,7 @@ def key_block_kernel(
     batch: tl.int32, heads: tl.int32, q_tokens: tl.int32, k_tokens: tl.int32, sequences: tl.int32,
     behind: tl.int32, ahead: tl.int32, scale, softcap, dropout,
     D_OUT, d_out_stride_b: tl.int64, d_out_stride_t: tl.int64, d_out_stride_h: tl.int64,
-    Q_TMA, D_OUT_TMA, DQ, ROW_STATS, D_K, D_V,
+    Q_TMA, D_OUT_TMA, ROW_STATS_TMA, ROW_STATS, stat_blocks: tl.int32, D_K, D_V,
     D_BIAS, d_bias_stride_b: tl.int64, d_bias_stride_h: tl.int64, d_bias_stride_q: tl.int64,
     blocks: tl.int32, section: tl.int32, first_program: tl.int32,
     SPEC: tl.constexpr,
@@ -113,10 +120,11 @@ def key_block_kernel(
     i_lane, i_block = place_program(first_program + tl.program_id(0), batch * kv_heads, blocks, section)
     i_batch = i_lane // kv_heads
     i_kv_head = i_lane % kv_heads
-    start, q_len, k_len = k_tokens * 0, q_tokens, k_tokens
+    start, stat_start, q_len, k_len = k_tokens * 0, k_tokens * 0, q_tokens, k_tokens
     if SPEC.packed:
-        start, k_len, i_block = find_sequence(p_cu_seqlens, sequences, k_tokens, i_block, SPEC.block_n)
+        i_sequence, start, k_len, i_block = find_sequence(p_cu_seqlens, sequences, k_tokens, i_block, SPEC.block_n)
         q_len = k_len
+        stat_start = (start // SPEC.stat_block + i_sequence) * SPEC.stat_block
         if i_block * SPEC.block_n >= k_len:
             return
 
@@ -129,6 +137,7 @@ def key_block_kernel(
     last = tl.minimum((i_block + 1) * SPEC.block_n, k_len) - 1 - offset
     # Seen from a key the band is mirrored: what a query reaches ahead, a key reaches behind.
     lo, hi, full_lo, full_hi = band(first, last, q_len, ahead, behind, SPEC.causal or SPEC.window, SPEC.window)
+    lo = lo // SPEC.block_m * SPEC.block_m  # Whole tiles of the row statistics.
     if SPEC.key_mask:
         m_keys = tl.load(p_key_mask + i_batch.to(tl.int64) * k_tokens + i_token, mask=m_stored, other=0) != 0
         hi = tl.where(tl.max(m_keys.to(tl.int32)) > 0, hi, lo)
@@ -140,12 +149,12 @@ def key_block_kernel(
     b_v = load_rows(p_v, m_keys, SPEC.value_dim, SPEC.block_dv)
     q_source = (Q_TMA if SPEC.tma else 0, Q, q_stride_b, q_stride_t, q_stride_h)
     d_out_source = (D_OUT_TMA if SPEC.tma else 0, D_OUT, d_out_stride_b, d_out_stride_t, d_out_stride_h)
-    p_delta = ROW_STATS + batch.to(tl.int64) * heads * q_tokens
+    stats = (ROW_STATS_TMA if SPEC.tma else 0, ROW_STATS, stat_blocks * SPEC.stat_block, stat_start)
     seed = tl.load(p_seed) if SPEC.dropout else 0
     BIAS_GRADIENT: tl.constexpr = D_BIAS is not None
     context = (
         (b_k, b_v, i_k, m_keys),
-        (q_source, d_out_source, ROW_STATS, p_delta, i_batch, heads, q_tokens, start, q_len, offset, seed),
+        (q_source, d_out_source, stats, i_batch, heads, q_tokens, start, q_len, offset, seed),
         (scale, softcap, dropout, behind, ahead),
         (
             p_bias + i_batch * bias_stride_b if SPEC.bias else 0, bias_stride_h, bias_stride_q,
@@ -160,11 +169,11 @@ def key_block_kernel(
         # Last queries first: the programs of a head then read the same tiles at the same time.
         i_first = lo + (leading + full - 1 - i_step // SPEC.group) * SPEC.block_m
         i_head = i_kv_head * SPEC.group + i_step % SPEC.group
-        b_d_k, b_d_v = _query_tile(b_d_k, b_d_v, i_first, i_head, context, DQ, False, BIAS_GRADIENT, SPEC)
-    for i_step in tl.range(edges * SPEC.group, num_stages=1 if SPEC.x & 1 else None):
+        b_d_k, b_d_v = _query_tile(b_d_k, b_d_v, i_first, i_head, context, False, BIAS_GRADIENT, SPEC)
+    for i_step in range(edges * SPEC.group):
         i_first = edge_start(i_step // SPEC.group, lo, leading, full, SPEC.block_m)
         i_head = i_kv_head * SPEC.group + i_step % SPEC.group
-        b_d_k, b_d_v = _query_tile(b_d_k, b_d_v, i_first, i_head, context, DQ, True, BIAS_GRADIENT, SPEC)
+        b_d_k, b_d_v = _query_tile(b_d_k, b_d_v, i_first, i_head, context, True, BIAS_GRADIENT, SPEC)
 
     if SPEC.dropout:
         b_d_v *= dropout_gain(dropout)

@@ -7,6 +7,7 @@ out [B, Tq, H, Dv], d_q [B, Tq, H, D] and lse [B, H, Tq] are contiguous.
 import triton
 import triton.language as tl
 
+from ..launching import kernel
 from .scores import (
     INF,
     LN_2,
@@ -14,7 +15,7 @@ from .scores import (
     dropout_gain,
     dropout_keys,
     final_scores,
-    in_band,
+    hide,
     kept,
     load_bias,
     weights_again,
@@ -29,29 +30,40 @@ from .tiles import (
     row_pointers,
     store_rows,
 )
-from ..launching import kernel
 
 
 @triton.jit
 def _forward_step(state, b_qk, b_v, b_bias, m_visible, m_kept, scale, softcap, dropout, SPEC: tl.constexpr):
     """Fold one tile of keys into the running softmax: (out [M, Dv], row maximum [M], row sum [M])."""
     b_out, b_max, b_sum = state
-    if m_visible is None and not (SPEC.softcap or SPEC.bias):
-        # Scaling after the maximum leaves one fused multiply-add per score.
-        b_new_max = tl.maximum(b_max, tl.max(b_qk, 1) * (scale * LOG2_E))
-        b_shift = b_new_max
-        b_weights = tl.exp2(b_qk * (scale * LOG2_E) - b_shift[:, None])
-    else:
+    if SPEC.softcap or SPEC.bias:
         b_scores, _ = final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC)
         b_new_max = tl.maximum(b_max, tl.max(b_scores, 1))
-        b_shift = tl.where(b_new_max == -INF, 0.0, b_new_max)
-        b_weights = tl.exp2(b_scores - b_shift[:, None])
+    else:  # Scaling after the maximum leaves one fused multiply-add per score.
+        b_qk = hide(b_qk, m_visible)
+        b_new_max = tl.maximum(b_max, tl.max(b_qk, 1) * (scale * LOG2_E))
+        b_scores = b_qk * (scale * LOG2_E)
+    b_shift = tl.where(b_new_max == -INF, 0.0, b_new_max)
+    b_weights = tl.exp2(b_scores - b_shift[:, None])
     b_decay = tl.exp2(b_max - b_shift)
     b_sum = b_sum * b_decay + tl.sum(b_weights, 1)
     if SPEC.dropout:
         b_weights = tl.where(m_kept, b_weights, 0.0)
     b_out = tl.dot(b_weights.to(b_v.dtype), b_v, b_out * b_decay[:, None], input_precision=SPEC.precision)
     return b_out, b_new_max, b_sum
+
+
+@triton.jit
+def _visible(i_first, i_position, m_keys, k_len, behind, ahead, SPEC: tl.constexpr):
+    """Which keys of an edge tile each query sees. Limits are per row, so each costs one comparison per score."""
+    i_n = tl.arange(0, SPEC.block_n)[None, :]
+    m_visible = m_keys[None, :]
+    if SPEC.causal or SPEC.window:
+        m_reached = i_n <= (tl.minimum(i_position + ahead, k_len - 1) - i_first)[:, None]
+        m_visible = m_reached & m_visible if SPEC.key_mask or SPEC.decode else m_reached
+    if SPEC.window:
+        m_visible &= i_n >= (i_position - behind - i_first)[:, None]
+    return m_visible
 
 
 @triton.jit
@@ -67,7 +79,7 @@ def _key_tile(state, i_first, m_keys, context, BACKWARD: tl.constexpr, SPEC: tl.
     b_k = load_tile(k_source, i_batch, i_kv_head, i_token, m_keys, SPEC.block_n, SPEC.head_dim, SPEC.block_d, SPEC)
     b_qk = tl.dot(b_q, tl.trans(b_k), input_precision=SPEC.precision)
     b_v = load_tile(v_source, i_batch, i_kv_head, i_token, m_keys, SPEC.block_n, SPEC.value_dim, SPEC.block_dv, SPEC)
-    m_visible = None if m_keys is None else in_band(i_k - i_position[:, None], behind, ahead, m_keys[None, :], SPEC)
+    m_visible = None if m_keys is None else _visible(i_first, i_position, m_keys, k_len, behind, ahead, SPEC)
     b_bias = load_bias(p_bias_rows, start + i_k, m_queries[:, None], i_k < k_len, SPEC) if SPEC.bias else None
     m_kept = kept(b_row_keys[:, None], start + i_k, dropout) if SPEC.dropout else None
     if BACKWARD:
@@ -88,7 +100,7 @@ def _walk_keys(state, tiles, p_key_mask, context, BACKWARD: tl.constexpr, SPEC: 
     lo, hi, leading, full, edges = tiles
     for i_tile in range(leading, leading + full):
         state = _key_tile(state, lo + i_tile * SPEC.block_n, None, context, BACKWARD, SPEC)
-    for i_edge in tl.range(edges, num_stages=1 if SPEC.x & 1 else None):
+    for i_edge in range(edges):
         i_first = edge_start(i_edge, lo, leading, full, SPEC.block_n)
         i_k = i_first + tl.arange(0, SPEC.block_n)
         if SPEC.key_mask:
@@ -116,19 +128,20 @@ def query_block_kernel(
 ):  # fmt: skip
     """Forward when D_OUT is None: writes OUT and LSE, or with split keys PARTIALS [B * H * Tq, splits, Dv + 1].
 
-    Otherwise backward: writes D_Q, and ROW_STATS [2, B, H, Tq] (lse in base 2; out . d_out) for the key kernel.
+    Otherwise backward: writes D_Q, and for the key kernel ROW_STATS [B * H, blocks * block_m, 2]: lse in base 2, then
+    out . d_out. Its padding rows hold +inf and 0, which give zero weights and gradients with no mask.
     """
     scale, softcap, dropout = tl.cast(scale, tl.float32), tl.cast(softcap, tl.float32), tl.cast(dropout, tl.float32)
     HEADS_PER_LANE: tl.constexpr = SPEC.group if SPEC.decode else 1
     head_lanes = heads // HEADS_PER_LANE
-    i_lane, i_block = place_program(tl.program_id(0), batch * head_lanes, blocks, section)
-    i_block = blocks - 1 - i_block  # The last queries see the most keys.
+    i_lane, i_slot = place_program(tl.program_id(0), batch * head_lanes, blocks, section)
+    i_slot = blocks - 1 - i_slot  # The last queries see the most keys.
     i_batch = i_lane // head_lanes
     i_head = i_lane % head_lanes * HEADS_PER_LANE
     i_kv_head = i_head // SPEC.group
-    start, q_len, k_len = q_tokens * 0, q_tokens, k_tokens
+    start, q_len, k_len, i_block = q_tokens * 0, q_tokens, k_tokens, i_slot
     if SPEC.packed:
-        start, q_len, i_block = find_sequence(p_cu_seqlens, sequences, q_tokens, i_block, SPEC.block_m)
+        _, start, q_len, i_block = find_sequence(p_cu_seqlens, sequences, q_tokens, i_slot, SPEC.block_m)
         k_len = q_len
         if i_block * SPEC.block_m >= q_len:
             return
@@ -192,8 +205,9 @@ def query_block_kernel(
         b_out = load_rows(OUT + i_dense * SPEC.value_dim, m_queries, SPEC.value_dim, SPEC.block_dv)
         b_delta = tl.sum(b_out.to(tl.float32) * b_d_out.to(tl.float32), 1)
         b_lse2 = tl.load(LSE + i_stat, mask=m_queries, other=INF) * LOG2_E
-        tl.store(ROW_STATS + i_stat, b_lse2, mask=m_queries)
-        tl.store(ROW_STATS + batch.to(tl.int64) * heads * q_tokens + i_stat, b_delta, mask=m_queries)
+        p_stats = ROW_STATS + 2 * ((i_lane.to(tl.int64) * blocks + i_slot) * SPEC.block_m + tl.arange(0, SPEC.block_m))
+        tl.store(p_stats, b_lse2)
+        tl.store(p_stats + 1, b_delta)
 
         b_d_q = tl.full([SPEC.block_m, SPEC.block_d], 0.0, tl.float32)
         context = (rows, keys, scalars, (b_d_out, b_lse2, b_delta))

@@ -22,22 +22,9 @@ def tanh(x):
 
 
 @triton.jit
-def in_band(distance, behind, ahead, m_visible, SPEC: tl.constexpr):
-    """`m_visible`, less the keys that causality or the window hides. `distance` is key minus query position."""
-    if SPEC.causal or SPEC.window:
-        m_visible = m_visible & (distance <= ahead)
-    if SPEC.window:
-        m_visible = m_visible & (distance >= -behind)
-    return m_visible
-
-
-@triton.jit
 def load_bias(p_bias_rows, i_k, m_queries, m_keys, SPEC: tl.constexpr):
     """The bias in base 2. `p_bias_rows` points at key 0 of each query, or of all if they share one row."""
-    if SPEC.bias_per_key:
-        p_tile = p_bias_rows + i_k
-    else:
-        p_tile = p_bias_rows + i_k * 0
+    p_tile = p_bias_rows + i_k * (1 if SPEC.bias_per_key else 0)
     if SPEC.bias_per_query or SPEC.decode:
         b_bias = tl.load(p_tile, mask=m_queries & m_keys, other=0.0)
     else:
@@ -48,19 +35,28 @@ def load_bias(p_bias_rows, i_k, m_queries, m_keys, SPEC: tl.constexpr):
 
 
 @triton.jit
+def hide(b_scores, m_visible):
+    if m_visible is not None:
+        b_scores = tl.where(m_visible, b_scores, -INF)
+    return b_scores
+
+
+@triton.jit
 def final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC: tl.constexpr):
     """Return the scores in base 2, and the soft cap's slope. `b_bias` and `m_visible` may be None."""
     b_slope = 1.0
-    if SPEC.softcap:
-        b_tanh = tanh(b_qk * (scale / softcap))
-        b_scores = b_tanh * (softcap * LOG2_E)
-        b_slope = 1.0 - b_tanh * b_tanh
-    else:
-        b_scores = b_qk * (scale * LOG2_E)
-    if b_bias is not None:
-        b_scores += b_bias
-    if m_visible is not None:
-        b_scores = tl.where(m_visible, b_scores, -INF)
+    if SPEC.softcap or SPEC.bias:
+        if SPEC.softcap:
+            b_tanh = tanh(b_qk * (scale / softcap))
+            b_scores = b_tanh * (softcap * LOG2_E)
+            b_slope = 1.0 - b_tanh * b_tanh
+        else:
+            b_scores = b_qk * (scale * LOG2_E)
+        if SPEC.bias:
+            b_scores += b_bias
+        b_scores = hide(b_scores, m_visible)
+    else:  # Scaling last lets it fuse with the caller's subtraction.
+        b_scores = hide(b_qk, m_visible) * (scale * LOG2_E)
     return b_scores, b_slope
 
 

@@ -21,8 +21,8 @@ class Spec(NamedTuple):
     bias_per_query: bool  # False where the bias is broadcast along that axis
     bias_per_key: bool
     dropout: bool
-    block_m: int  # queries in a tile
-    block_n: int  # keys in a tile
-    tma: bool  # the operands that stream through the loop come through the tensor copy engine
-    decode: bool  # a tile's rows are queries x grouped heads, and the keys are split between programs
-    x: int = 0
+    block_m: int = 0  # queries in a tile
+    block_n: int = 0  # keys in a tile
+    stat_block: int = 0  # the d_q kernel's block_m, to which it pads each sequence's row statistics
+    tma: bool = False  # the operands that stream through the loop come through the tensor copy engine
+    decode: bool = False  # a tile's rows are queries x grouped heads, and the keys are split between programs

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from ..launching import INTERPRETER, Card
 
 Pass = Literal["forward", "decode", "d_q", "d_kv"]
+Workload = Literal["plain", "ragged", "heavy"]  # ragged: key mask or packed; heavy: bias, dropout or soft cap
 
 
 class Tiling(NamedTuple):
@@ -14,12 +15,45 @@ class Tiling(NamedTuple):
     stages: int
     tma: bool = False
     registers: int | None = None  # a cap per thread, to fit more programs on a multiprocessor
-    x: int = 0
 
 
-def tiling(card: Card, kernel_pass: Pass, width: int, item_bytes: int, heavy: bool) -> Tiling:
-    if card == INTERPRETER:
-        return {"forward": Tiling(64, 32, 4, 1), "decode": Tiling(16, 32, 4, 1), "d_q": Tiling(64, 32, 4, 1), "d_kv": Tiling(32, 64, 4, 1)}[kernel_pass]
-    if item_bytes == 4 or width > 128:
-        return Tiling(16 if kernel_pass == "decode" else 32, 32, 4, 1)
-    return {"forward": Tiling(64, 64, 4, 2), "decode": Tiling(16, 64, 4, 2), "d_q": Tiling(64, 64, 4, 2), "d_kv": Tiling(32, 64, 4, 2)}[kernel_pass]
+class Row(NamedTuple):
+    """`d_q.block_m` must be a multiple of `d_kv.block_m`: one kernel pads the row statistics for the other."""
+
+    forward: Tiling
+    d_q: Tiling
+    d_kv: Tiling
+    decode: Tiling
+
+
+T = Tiling
+# Small and oblong, so that short test inputs cross every kind of tile boundary.
+_INTERPRETED = Row(T(64, 32, 4, 1), T(64, 32, 4, 1), T(32, 64, 4, 1), T(16, 32, 4, 1))
+
+# By (bytes per element, padded head size). Fits 99 KiB of shared memory, the least of any supported card.
+_ANY_CARD = {
+    (2, 64): Row(T(64, 64, 4, 2), T(64, 64, 4, 2), T(32, 64, 4, 2), T(16, 64, 4, 3)),
+    (2, 128): Row(T(64, 32, 4, 2), T(64, 32, 4, 2), T(32, 64, 4, 2), T(16, 64, 4, 3)),
+    (2, 256): Row(T(64, 16, 4, 2), T(32, 32, 4, 1), T(16, 32, 4, 2), T(16, 32, 4, 3)),
+    (4, 64): Row(T(32, 32, 4, 2), T(32, 32, 4, 1), T(32, 32, 4, 1), T(16, 32, 4, 2)),
+    (4, 128): Row(T(32, 32, 4, 1), T(32, 16, 4, 1), T(16, 32, 4, 1), T(16, 32, 4, 2)),
+    (4, 256): Row(T(16, 16, 4, 1), T(16, 16, 4, 1), T(16, 16, 4, 1), T(16, 16, 4, 1)),
+}
+
+# Measured on an H200. Two or more small programs per multiprocessor beat one large one, because one's softmax then
+# overlaps another's matrix products. At head size 64 the copy engine gains less than its descriptors cost the host.
+_DECODE = T(16, 64, 4, 3)
+_HOPPER: dict[tuple[int, int, Workload], Row] = {
+    (2, 64, "plain"): Row(T(64, 64, 4, 3, False, 128), T(64, 64, 4, 3), T(64, 64, 4, 3), _DECODE),
+    (2, 64, "ragged"): Row(T(64, 64, 4, 3, False, 128), T(64, 64, 4, 3), T(64, 64, 4, 3), _DECODE),
+    (2, 128, "plain"): Row(T(64, 64, 4, 3, True), T(64, 64, 4, 2, True), T(64, 128, 8, 3, True), _DECODE),
+    (2, 128, "ragged"): Row(T(128, 64, 8, 2, True, 128), T(64, 64, 4, 2, True), T(32, 64, 4, 3, True), _DECODE),
+}
+
+
+def tiling(card: Card, kernel_pass: Pass, width: int, item_bytes: int, workload: Workload) -> Tiling:
+    size = (item_bytes, max(width, 64))
+    row = _INTERPRETED if card == INTERPRETER else _ANY_CARD[size]
+    if card.capability == 90:
+        row = _HOPPER.get((*size, workload), row)
+    return getattr(row, kernel_pass)
