@@ -13,6 +13,7 @@ from tests.backends.work import largest_temporary, problem_of, run_kernels
 from tests.ops.attention_cases import EVERY_DTYPE, GROUPED, SMALL, Case
 from tests.ops.attention_oracle import assert_accurate, assert_conforms, evaluate, reference
 from tests.ops.targets import Target
+from tests.ops.test_attention import deterministic_algorithms
 from tests.ops.test_attention_dropout import assert_backward_uses_the_mask
 from tests.ops.test_attention_properties import assert_random_cases_conform, random_case
 
@@ -23,6 +24,7 @@ CPU = Target("cpu", "cpu")
 def _as_if_large(request, monkeypatch):
     """Shrink every threshold, so that small calls are planned and cut up as large ones are."""
     monkeypatch.setattr(cpu, "SMALL_WORK", 0)
+    monkeypatch.setattr(cpu, "FEW_KEYS", 0)
     monkeypatch.setattr(plan, "TILE_OVERHEAD", -(2**40) if request.param == "apart" else 2**15)
     monkeypatch.setattr(plan, "CACHED_SCORES", 2**11)
     monkeypatch.setattr(plan, "STRIP_ROWS", 24)
@@ -40,7 +42,8 @@ class TestPlannedCalls:
                 raise AssertionError(name) from error
 
     def test_random_calls(self):
-        assert_random_cases_conform(CPU, range(1000, 1200), torch.float64)
+        with deterministic_algorithms():  # New tensors start as NaN, which shows a row that no tile wrote.
+            assert_random_cases_conform(CPU, range(1000, 1200), torch.float64)
 
     def test_dropout(self):
         case = Case(q_len=60, head_dim=64, causal=True, padding=("left", "right", "holes"), **GROUPED)
@@ -76,6 +79,7 @@ class TestPlannedCalls:
 @pytest.mark.parametrize("threads", [2, 64])
 def test_the_plan_is_right_for_any_number_of_threads(threads, monkeypatch):
     monkeypatch.setattr(cpu, "SMALL_WORK", 0)
+    monkeypatch.setattr(cpu, "FEW_KEYS", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert_random_cases_conform(CPU, range(3000, 3040))
 

@@ -24,7 +24,7 @@ def _runs(target):
     if target.backend == "sdpa":
         plain = [name for name, case in SMALL.items() if case.bias is None and not case.sinks]
         yield from ((name, torch.bfloat16) for name in plain if name not in FLOAT32_ONLY)
-        yield from ((name, torch.float16) for name in EVERY_DTYPE)
+        yield from ((name, dtype) for name in EVERY_DTYPE for dtype in (torch.float16, torch.float32))
     else:
         yield from ((name, torch.float32) for name in SMALL)
         yield from ((name, dtype) for name in EVERY_DTYPE for dtype in HALF)

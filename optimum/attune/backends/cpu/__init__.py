@@ -11,6 +11,8 @@ from . import fused, plan
 
 # Below this much work, in `plan`'s unit, looking for something to skip costs more than it can save.
 SMALL_WORK = 16 * plan.TILE_OVERHEAD
+# With this few keys, copying the tiles' results together costs as much as the scores that they skip.
+FEW_KEYS = 128
 # Past this size, float32 `lse` is too coarse to give the weights back. A row whose bias is all -1e9 gets there.
 _COARSE_LSE = 512.0
 
@@ -90,4 +92,4 @@ def _one_call_is_best(
             return False
     if key_mask is None and window is None and bias is None and (q_len == k_len or not causal):
         return not (causal and fused.strips_pay(batch * heads, q_len, head_dim))
-    return batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < SMALL_WORK
+    return k_len <= FEW_KEYS or batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < SMALL_WORK

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..portable.attention import blank_results
+from ..portable.attention import blank_lse
 from ..portable.tiles import (
     Tile,
     Visibility,
@@ -18,7 +18,6 @@ from ..portable.tiles import (
     lowest_as_minus_inf,
     reach,
     size,
-    whole,
 )
 from .plan import TILE_OVERHEAD, VECTOR
 
@@ -72,55 +71,57 @@ def in_one_call(
     if key_mask is not None:
         visible = key_mask.contiguous().view(q.shape[0], 1, 1, -1)
         mask = additive(visible, dtype) if mask is None else torch.where(visible, mask, -math.inf)
-    return _attend(_as_matrices(q), _as_matrices(k), _as_matrices(v), causal, scale, mask)[0]
+    return _attend(_as_matrices(q), _as_matrices(k), _as_matrices(v), causal, scale, mask)[0].contiguous()
 
 
-def forward(visibility: Visibility, regions: Iterable[Tile]) -> tuple[Tensor, Tensor]:
+def forward(visibility: Visibility, regions: list[Tile]) -> tuple[Tensor, Tensor]:
     """`lse` is 0, not +inf, for a row of a tile that sees nothing. Only the kernel's own backward reads it."""
     problem = visibility.problem
     q, k, v = _as_matrices(problem.q), _as_matrices(problem.k), _as_matrices(problem.v)
-    results = None
+    out, lse = _unwritten_rows(q, regions), blank_lse(problem)
     for tile, causal, mask in _calls(visibility, regions):
         rows, keys = (tile.batch, tile.rows), (tile.batch, tile.keys)
-        out, lse = _attend(q[rows], k[keys], v[keys], causal, problem.scale, mask)
-        lse = lse.reshape(out.shape[0], out.shape[2], out.shape[1])
-        if out.shape == q.shape:
-            return out, lse.contiguous()
-        results = results or blank_results(problem)
-        results[0][rows] = out
-        results[1][tile.batch, :, tile.rows] = lse
-    return results or blank_results(problem)
+        part, part_lse = _attend(q[rows], k[keys], v[keys], causal, problem.scale, mask)
+        lse[tile.batch, :, tile.rows] = part_lse.reshape(size(tile.batch), -1, size(tile.rows))
+        if part.shape == out.shape:
+            return part.contiguous(), lse
+        out[rows] = part
+    return out, lse
 
 
 def backward(
-    visibility: Visibility, regions: Iterable[Tile], out: Tensor, lse: Tensor, d_out: Tensor
+    visibility: Visibility, regions: list[Tile], out: Tensor, lse: Tensor, d_out: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     problem = visibility.problem
     dtype, inputs = problem.q.dtype, (problem.q, problem.k, problem.v)
     d_out, q, k, v, out = (_as_matrices(x.to(backward_dtype(dtype))).transpose(1, 2) for x in (d_out, *inputs, out))
+
+    def blanks() -> list[Tensor]:
+        return [
+            _unwritten_rows(problem.q, regions),
+            *(x.new_zeros(x.shape, dtype=visibility.dtype) for x in inputs[1:]),
+        ]
+
     totals: list[Tensor] = []
     for tile, causal, mask in _calls(visibility, regions):
         rows, keys = (tile.batch, slice(None), tile.rows), (tile.batch, slice(None), tile.keys)
-        parts = _backward(
-            d_out[rows],
-            q[rows],
-            k[keys],
-            v[keys],
-            out[rows],
-            lse[rows],
-            0.0,
-            causal,
-            attn_mask=mask,
-            scale=problem.scale,
-        )
-        if tile[:3] == whole(problem)[:3]:
-            totals = [x.transpose(1, 2).contiguous() for x in parts]
-            break
-        totals = totals or [x.new_zeros(x.shape, dtype=visibility.dtype) for x in inputs]
-        for total, span, part in zip(totals, (tile.rows, tile.keys, tile.keys), parts, strict=True):
-            total[tile.batch, span].add_(part.transpose(1, 2))
-    d_q, d_k, d_v = (x.to(dtype) for x in totals or [x.new_zeros(x.shape) for x in inputs])
+        operands = d_out[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
+        parts = [x.transpose(1, 2) for x in _backward(*operands, 0.0, causal, attn_mask=mask, scale=problem.scale)]
+        if parts[0].shape == problem.q.shape and parts[1].shape == problem.k.shape:
+            totals = [x.contiguous() for x in parts]
+        else:
+            totals = totals or blanks()
+            totals[0][tile.batch, tile.rows] = parts[0]
+            totals[1][tile.batch, tile.keys].add_(parts[1])
+            totals[2][tile.batch, tile.keys].add_(parts[2])
+    d_q, d_k, d_v = (x.to(dtype) for x in totals or blanks())
     return d_q, d_k, d_v
+
+
+def _unwritten_rows(q: Tensor, regions: list[Tile]) -> Tensor:
+    """A tensor like `q`, cleared unless the regions will fill it."""
+    covered = sum(size(region.batch) * size(region.rows) for region in regions)
+    return q.new_empty(q.shape) if covered == q.shape[0] * q.shape[1] else q.new_zeros(q.shape)
 
 
 def _as_matrices(x: Tensor) -> Tensor:
@@ -134,7 +135,7 @@ def _as_mask(bias: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`out`, contiguous in the layout of `q`, and an `lse` that reshapes to [B, H, Tq]."""
+    """`out` [B, Tq, H, D], and an `lse` that reshapes to [B, H, Tq]."""
     batch, q_len, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     k, v = k.transpose(1, 2), v.transpose(1, 2)
@@ -143,9 +144,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, mask: T
         if mask is not None and mask.shape[1] != 1:
             mask = mask.reshape(mask.shape[0], kv_heads, -1, mask.shape[3])
         out, lse = _forward(q.reshape(batch, kv_heads, -1, head_dim), k, v, attn_mask=mask, scale=scale)
-        return out.reshape(batch, 1, heads, head_dim).contiguous(), lse
+        return out.reshape(batch, 1, heads, head_dim), lse
     out, lse = _forward(q.transpose(1, 2), k, v, 0.0, causal, attn_mask=mask, scale=scale)
-    return out.transpose(1, 2).contiguous(), lse
+    return out.transpose(1, 2), lse
 
 
 def _calls(visibility: Visibility, regions: Iterable[Tile]) -> Iterator[tuple[Tile, bool, Tensor | None]]:

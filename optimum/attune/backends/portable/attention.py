@@ -15,11 +15,10 @@ from .tiles import Tile, Visibility, broadcast_part, compute_dtype, lowest_as_mi
 _LOG2_E = math.log2(math.e)
 
 
-def blank_results(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` as they are for rows that see nothing."""
+def blank_lse(problem: AttentionProblem) -> Tensor:
+    """`lse` as it is for rows that see nothing."""
     batch, q_len, heads, _ = problem.q.shape
-    lse = problem.q.new_full((batch, heads, q_len), math.inf, dtype=compute_dtype(problem.q.dtype))
-    return problem.q.new_zeros(batch, q_len, heads, problem.v.shape[3]), lse
+    return problem.q.new_full((batch, heads, q_len), math.inf, dtype=compute_dtype(problem.q.dtype))
 
 
 class _Softmax(NamedTuple):
@@ -46,7 +45,8 @@ class TiledAttention:
         self.unit = _LOG2_E if problem.softcap is None else 1.0 / problem.softcap
 
     def forward(self, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor]:
-        out, lse = blank_results(self.problem)
+        q, lse = self.problem.q, blank_lse(self.problem)
+        out = q.new_zeros(*q.shape[:3], self.values.shape[3])
         for tile in tiles:
             heads = self._heads(tile)
             _, weights, peak, total, _ = self._softmax(tile, keep_capped=False)
