@@ -13,6 +13,8 @@ from .mask import Mask, additive
 from .replay import request_for, weights_are_collected
 from .setting import SETTING
 
+_OWN = "own"
+
 
 def attention_forward(
     module: nn.Module,
@@ -26,8 +28,12 @@ def attention_forward(
     setting = getattr(module, SETTING, None)
     backend, stock = (None, _stock_unless_patched(type(module))) if setting is None else setting[:2]
     mask = attention_mask
-    if mask is None and query.shape[-2] > 1 and stock != "eager" and _says_causal(module, options):
-        mask = _causal_from_top_left(query, key)
+    if stock == "sdpa" and query.shape[-2] > 1:
+        is_causal = options.get("is_causal")
+        if is_causal is None:
+            # Loaded by name alone, a module without the attribute may belong to a model that never runs on sdpa.
+            is_causal = getattr(module, "is_causal", setting is not None)
+        mask = _as_sdpa_reads_it(mask, bool(is_causal), query, key)
 
     request = None
     if module.training and not torch.compiler.is_compiling():
@@ -60,6 +66,10 @@ def _attend(
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
 
     bias = options.get("position_bias")
+    sinks = options.get("s_aux", options.get("sinks"))
+    if sinks is not None and sinks.ndim == 4:
+        # One sink per query. Softmax ignores a shift of the whole row, so shift the sink to zero.
+        bias, sinks = -sinks.float() if bias is None else bias - sinks.float(), sinks.new_zeros(q.shape[2])
     if (indices := options.get("indices")) is not None:
         bias = _add(bias, _selected(indices, k_len), q.dtype)
 
@@ -71,7 +81,7 @@ def _attend(
             mask = mask.as_tensor()  # A bias cannot follow the rows when they are laid end to end.
         else:
             if mask.device != q.device:
-                mask = mask.to(q.device)
+                mask = mask.on(q.device)
             causal, window, key_mask, cu_seqlens = mask.causal, mask.window, mask.key_mask, mask.cu_seqlens
             if mask.key_count != k_len:
                 k, v = k[:, : mask.key_count], v[:, : mask.key_count]
@@ -90,7 +100,6 @@ def _attend(
     joins_rows = cu_seqlens is not None and batch > 1
     if joins_rows:
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-    sinks = options.get("s_aux")
     out = attention(
         q,
         k,
@@ -101,7 +110,7 @@ def _attend(
         cu_seqlens=cu_seqlens,
         window=window,
         softcap=options.get("softcap"),
-        sinks=options.get("sinks") if sinks is None else sinks,
+        sinks=sinks,
         bias=bias,
         dropout=(options.get("dropout") or 0.0) if module.training else 0.0,
         backend=backend,
@@ -122,20 +131,17 @@ def _selected(indices: Tensor, k_len: int) -> Tensor:
     return chosen[:, None] if chosen.ndim == 3 else chosen
 
 
-def _says_causal(module: nn.Module, options: dict[str, Any]) -> bool:
-    """What no mask means to sdpa. To eager attention it always means that every key is seen."""
-    is_causal = options.get("is_causal")
-    return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-
-
-def _causal_from_top_left(query: Tensor, key: Tensor) -> Mask | Tensor:
-    q_len, k_len = query.shape[-2], key.shape[-2]
-    if q_len > k_len:
-        return torch.ones(q_len, k_len, dtype=torch.bool, device=query.device).tril()
-    return Mask((query.shape[0], 1, q_len, k_len), query.dtype, query.device, key_count=q_len, causal=True)
-
-
-_OWN = "own"
+def _as_sdpa_reads_it(mask: Tensor | Mask | None, is_causal: bool, query: Tensor, key: Tensor) -> Tensor | Mask | None:
+    """sdpa is given no mask where it would be plainly causal, and then believes the layer's `is_causal` instead."""
+    if mask is None and is_causal:
+        q_len, k_len = query.shape[-2], key.shape[-2]
+        if q_len > k_len:
+            return torch.ones(q_len, k_len, dtype=torch.bool, device=query.device).tril()
+        return Mask((query.shape[0], 1, q_len, k_len), query.dtype, query.device, key_count=q_len, causal=True)
+    disagrees = not is_causal and isinstance(mask, Mask) and mask.yields_to_layer
+    if disagrees and (mask.key_mask is None or mask.key_mask.all()):  # type: ignore[union-attr]
+        return None
+    return mask
 
 
 @torch.compiler.assume_constant_result

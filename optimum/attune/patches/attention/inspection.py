@@ -1,7 +1,9 @@
-"""Reads from a module's bytecode how it uses transformers' attention interface. It needs no source file."""
+"""Reads from a model's code how it uses transformers' attention interface and its masks."""
 
 import functools
 import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ _PLAIN_OPTIONS = frozenset(
     {"dropout", "is_causal", "position_bias", "s_aux", "scaling", "sinks", "sliding_window", "softcap"}
 )
 _POSITIONAL_ARGUMENTS = 5  # module, query, key, value, mask
+_TENSOR_TEST = re.compile(r"isinstance\(\w*mask\w*, \(?(torch\.)?Tensor\b|is_tensor\(\w*mask")
 
 
 class Usage(NamedTuple):
@@ -31,7 +34,7 @@ class Usage(NamedTuple):
 
 
 @functools.cache
-def usage_of(module_class: type) -> Usage | None:
+def usage_of(module_class: Any) -> Usage | None:
     """None if the class's forward never calls the interface."""
     for function in _reachable_methods(module_class):
         code, namespace = function.__code__, function.__globals__
@@ -41,6 +44,21 @@ def usage_of(module_class: type) -> Usage | None:
         eager = next((found for found in candidates if isinstance(found, FunctionType)), None)
         return Usage(eager, _default_in(namespace), _extras(eager), "block_indices" in _keywords(code))
     return None
+
+
+@functools.cache
+def tests_mask_type(config_class: Any) -> bool:
+    """Whether the code that goes with a config asks if its mask is a tensor: the one use that a `Mask` fails."""
+    for base in config_class.__mro__:
+        source_module = sys.modules.get(base.__module__.replace(".configuration_", ".modeling_"))
+        if source_module is None or base.__module__ == "transformers.configuration_utils":
+            continue
+        try:
+            if _TENSOR_TEST.search(inspect.getsource(source_module)):
+                return True
+        except (OSError, TypeError):  # built in, or defined at a prompt
+            continue
+    return False
 
 
 def _reachable_methods(module_class: type) -> Iterator[FunctionType]:

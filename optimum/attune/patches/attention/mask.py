@@ -39,6 +39,7 @@ class Mask:
         causal: bool = False,
         window: int | None = None,
         cu_seqlens: Tensor | None = None,
+        yields_to_layer: bool = False,
     ) -> None:
         self.shape = shape
         self.dtype = dtype
@@ -48,6 +49,7 @@ class Mask:
         self.causal = causal
         self.window = window
         self.cu_seqlens = cu_seqlens  # over the batch's rows laid end to end
+        self.yields_to_layer = yields_to_layer  # without padding, sdpa would be given None in its place
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
 
@@ -83,7 +85,9 @@ class Mask:
         only_moves = len(args) <= 1 and "dtype" not in kwargs and isinstance(target, (str, int, torch.device))
         if not only_moves or self.may_be_edited():
             return self.as_tensor().to(*args, **kwargs)
-        device = torch.device(target)  # type: ignore[arg-type]
+        return self.on(torch.device(target))  # type: ignore[arg-type]
+
+    def on(self, device: torch.device) -> "Mask":
         if device == self.device:
             return self
         return Mask(
@@ -95,6 +99,7 @@ class Mask:
             causal=self.causal,
             window=self.window,
             cu_seqlens=None if self.cu_seqlens is None else self.cu_seqlens.to(device),
+            yields_to_layer=self.yields_to_layer,
         )
 
     def __getattr__(self, name: str) -> Any:

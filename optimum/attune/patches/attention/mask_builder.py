@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
 from ...backends import devices
 from ...ops._packing import trust_cu_seqlens
+from .inspection import tests_mask_type
 from .mask import Mask
 from .mask_rule import Rule, read_rule
 
@@ -29,8 +31,9 @@ def build_mask(
     if isinstance(attention_mask, Mask):  # generate() built it ahead of the forward pass
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    needs_tensor = _needs_tensor(type(options.get("config")))
     # A model's own overlays need vmap, and may do anything with their arguments.
-    rule = None if options.get("use_vmap") else read_rule(mask_function)
+    rule = None if needs_tensor or options.get("use_vmap") else read_rule(mask_function)
     if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
         mask = _from_rule(rule, shape, dtype, device, q_offset, kv_offset, attention_mask, options)
         if mask is not None:
@@ -38,12 +41,17 @@ def build_mask(
             return mask if hides or not options.get("allow_is_bidirectional_skip") else None
 
     options.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask)
-    if q_length != 1:
+    if q_length != 1 or needs_tensor:
         return eager_mask(batch_size, q_length, kv_length, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
     # For one query, any pattern is a key mask.
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     visible: Any = sdpa_mask(batch_size, q_length, kv_length, device=device, **options)
     return Mask(shape, dtype, device, key_count=kv_length, key_mask=visible[:, 0, 0].contiguous())
+
+
+@torch.compiler.assume_constant_result
+def _needs_tensor(config_class: type) -> bool:
+    return tests_mask_type(config_class)
 
 
 def _from_rule(
@@ -85,6 +93,7 @@ def _from_rule(
         key_mask = key_mask.to(device=device, dtype=torch.bool)
         if may_read and _can_read(key_mask) and key_mask.all():
             key_mask = None
+    may_skip = not torch.compiler.is_compiling() and rule.causal and options.get("allow_is_causal_skip", True)
     return Mask(
         shape,
         dtype,
@@ -94,6 +103,7 @@ def _from_rule(
         causal=rule.causal,
         window=window,
         cu_seqlens=cu_seqlens,
+        yields_to_layer=may_skip and q_len == key_count and (window is None or k_len < window),
     )
 
 
@@ -112,10 +122,23 @@ def _boundaries(documents: Tensor) -> Tensor:
     """`cu_seqlens` over all rows laid end to end, from each token's document number within its row."""
     tokens = documents.numel()
     starts = torch.nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
-    if _can_read(starts):
-        cu_seqlens = torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=tokens).int()
-        trust_cu_seqlens(cu_seqlens, tokens)
-        return cu_seqlens
+    if torch.compiler.is_compiling() or _can_read(starts):
+        return _read_boundaries(starts)
     # Without a read the number of documents is unknown: leave room for the most, and the rest are empty.
     numbers = torch.arange(1, tokens + 2, device=starts.device)
     return torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)
+
+
+@torch.library.custom_op("attune::document_boundaries", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _read_boundaries(starts: Tensor) -> Tensor:
+    tokens = starts.shape[0]
+    cu_seqlens = torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=tokens).int()
+    trust_cu_seqlens(cu_seqlens, tokens)
+    return cu_seqlens
+
+
+@_read_boundaries.register_fake
+def _boundaries_shape(starts: Tensor) -> Tensor:
+    # `new_dynamic_size` would break the graph unless fullgraph is set. Nothing downstream branches on this size.
+    size = allocate_size(torch.library.get_ctx()._shape_env, min_val=2)
+    return starts.new_empty(size, dtype=torch.int32)

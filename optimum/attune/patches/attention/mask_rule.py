@@ -114,7 +114,7 @@ class _Index(_Symbol):
             return _Index("difference", self.table)
         raise _NotUnderstoodError
 
-    def __abs__(self) -> "_Index":
+    def __abs__(self) -> "_Index":  # type: ignore[override]
         if self.role == "difference" and self.shift == 0:
             return _Index("distance", self.table)
         raise _NotUnderstoodError

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -21,7 +21,7 @@ Modules = dict[str, nn.Module]
 def switch_attention(model: nn.Module, backend: str | None, rollback: ExitStack) -> list[Entry]:
     """Give the registry every layer that it can serve. `backend=None` keeps an earlier choice."""
     modules = dict(model.named_modules())
-    layers = {path: module for path, module in modules.items() if usage_of(type(module))}
+    layers = {path: module for path, module in modules.items() if usage_of(cast(Any, type(module)))}
     origins = _origins(modules)
     stock = _stock_names(modules, origins)
     objections = _objections(layers, stock)
@@ -146,7 +146,7 @@ def _objections(layers: Modules, stock: dict[int, str | None]) -> dict[str, str]
 
 
 def _objection(layer: nn.Module, config: object, stock: str | None) -> str | None:
-    usage = usage_of(type(layer))
+    usage = usage_of(cast(Any, type(layer)))
     if usage is None or not isinstance(config, PreTrainedConfig):
         return "has no transformers config that names its attention implementation"
     if stock not in _REPLACEABLE:
