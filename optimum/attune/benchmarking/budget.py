@@ -37,7 +37,8 @@ class Line:
     number: int = field(compare=False)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number} in {self.function}: {self.text}"
+        place = f"{self.file}:{self.number}" if self.number else self.file
+        return f"{place} in {self.function}: {self.text}"
 
 
 class Budget:
