@@ -57,11 +57,11 @@ def _logs(benchmark: Benchmark) -> np.ndarray:
 
 
 def _batch_levels(logs: np.ndarray, batches: int | None = None) -> np.ndarray:
-    """The mean of the middle half of each batch."""
+    """The mean of the middle half of each batch, cut along the first axis."""
     levels = []
     for batch in np.array_split(logs, batches or min(BATCHES, len(logs))):
         cut = (len(batch) + 1) // 4
-        levels.append(np.sort(batch)[cut : len(batch) - cut].mean())
+        levels.append(np.sort(batch, axis=0)[cut : len(batch) - cut].mean(axis=0))
     return np.array(levels)
 
 
@@ -79,12 +79,12 @@ def _level_of_run(benchmark: Benchmark) -> _Level:
     logs = _logs(benchmark)
     levels = _batch_levels(logs)
     level = _mean(levels)
-    # Batches that differ more than shuffled ones show drift. As much again may lie between two runs, and more
-    # samples do not average that away. Chance alone rarely doubles the variance, so that much is let pass.
-    shuffler = np.random.default_rng(0)
-    by_chance = np.mean([_batch_levels(shuffler.permutation(logs)).var(ddof=1) for _ in range(8)])
+    # Batches that differ more than shuffled ones show drift. Chance rarely doubles the variance, so that passes.
+    shuffles = np.random.default_rng(0).permuted(np.tile(logs[:, None], 8), axis=0)
+    by_chance = _batch_levels(shuffles).var(axis=0, ddof=1).mean()
     drift = max(float(levels.var(ddof=1) - 2 * by_chance), _slow_trend(levels), 0.0)
-    return _Level(level.value, level.variance + drift, level.degrees)
+    # More samples do not average drift away, and a run shows only part of its range: more may lie between two runs.
+    return _Level(level.value, level.variance + 2 * drift, level.degrees)
 
 
 def _slow_trend(levels: np.ndarray) -> float:

@@ -268,7 +268,7 @@ def _encodable(text: str) -> str:
 
 
 def _is_time(value: Any) -> bool:
-    return type(value) in (int, float) and (1e-30 < value < 1e30 or value == 0)
+    return isinstance(value, int | float) and not isinstance(value, bool) and (1e-30 < value < 1e30 or value == 0)
 
 
 def _seconds(fields: dict[str, Any], name: str) -> float | None:
