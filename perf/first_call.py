@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 from optimum.attune.backends.meters import meter_for
 
@@ -45,6 +46,7 @@ def fill_caches(device: torch.device, calls: list[tuple[str, str]]) -> None:
     with ThreadPoolExecutor(SPARE_CORES) as pool:
         for case, rival in calls:
             pool.submit(_in_a_fresh_process, device, case, rival, variables)
+    torch._inductor.config.compile_threads = 1  # Else idle compiler processes would start up during the timings.
 
 
 def _measure(device_name: str, case: str, rival: str) -> float:

@@ -1,6 +1,5 @@
 """Runs one case: prepares its rivals, checks their results, and times those that are right."""
 
-import gc
 import traceback
 import uuid
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from optimum.attune import BackendError
+from optimum.attune.backends.meters import meter_for
 from optimum.attune.benchmarking.results import Benchmark
 from optimum.attune.benchmarking.timing import time_rivals
 
@@ -26,7 +26,7 @@ class Outcome:
 
 
 def race(case: Case, device: torch.device, wanted: Callable[[str], bool] = lambda rival: True) -> Outcome:
-    gc.collect()  # The last case's models may still hold the device's memory.
+    meter_for(device).release_memory()  # The last case's models may still hold the device's memory.
     outcome = Outcome()
     rivals = {name: rival for name, rival in case.rivals(device).items() if wanted(name)}
     facts: dict[str, dict[str, Any]] = {}

@@ -33,7 +33,7 @@ def replayed(call: Call) -> Call:
             results = call()
     torch.cuda.synchronize()
 
-    def replay() -> Any:
+    def replay(inputs: Call = call) -> Any:  # A graph does not keep the tensors that it reads alive.
         graph.replay()
         return results
 

@@ -110,7 +110,7 @@ def rivals(ways: dict[str, tuple[str, str | None]], device: torch.device) -> dic
             return stack
 
         def prepare() -> Call:
-            return torch.no_grad()(functools.partial(model(), *inputs))
+            return torch.no_grad()(partial(model(), *inputs))
 
         def verify(out: Tensor) -> dict[str, Any]:
             return {**require_close([out], [expected()], 1e-4), **survival(model())}
@@ -136,6 +136,6 @@ MASKS: dict[str, tuple[str, str | None]] = {
 }
 _TIMING = {"min_rounds": 120, "max_rounds": 120, "sample_seconds": 0.001, "memory": False}
 CASES = tuple(
-    Case("study", f"{constant} in a decode step of {LAYERS} layers", None, partial(rivals, ways), timing=_TIMING)
+    Case("study", f"{constant} held by {LAYERS} layers", None, partial(rivals, ways), timing=_TIMING)
     for constant, ways in (("scale", SCALES), ("causal mask", MASKS))
 )

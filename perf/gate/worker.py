@@ -60,12 +60,13 @@ class Worker:
     def prepare(self, case: str, rival: str, verify: bool) -> None:
         """Make a benchmark the current one, and warm it up."""
         self._call: Callable[[], Any] = lambda: None
-        gc.collect()
+        self._meter.release_memory()
         chosen = self._cases[case].rivals(self._device)[rival]
         self._call = chosen.prepare()
         result = self._call()
         if verify:
             chosen.verify(result)
+            self._meter.release_memory()  # The other side needs room too.
         _require_only(self._root)
 
     def sample(self, calls: int) -> float:

@@ -5,6 +5,7 @@ This file imports nothing from the package, so that the timing gate can measure 
 
 import contextlib
 import ctypes
+import gc
 import platform
 import subprocess
 import time
@@ -43,6 +44,12 @@ class Meter:
         call()
         self.synchronize()
         return module.max_memory_allocated(self.device) - before
+
+    def release_memory(self) -> None:
+        """Collect garbage, and hand back the memory that the allocator keeps for reuse."""
+        gc.collect()
+        if self._module is not None and hasattr(self._module, "empty_cache"):
+            self._module.empty_cache()
 
     def own_clock(self) -> float:
         """Seconds on a clock that stops, where that can be known, while other programs hold up the work."""
