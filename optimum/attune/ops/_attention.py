@@ -5,6 +5,7 @@ import operator
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..backends import registry
 from ..backends.attention_kernels import SHORT_QUERY
@@ -135,7 +136,7 @@ def _attention(
         "grouped_heads" if kv_heads != heads else "",
         "unequal_lengths" if q_len != k_len else "",
         "short_query" if q_len <= SHORT_QUERY else "",
-        "round_length" if q_len % ROUND_LENGTH == 0 and k_len % ROUND_LENGTH == 0 else "",
+        "round_length" if _is_round(q_len) and _is_round(k_len) else "",
         "backward" if trains else "",
         "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
     )
@@ -156,6 +157,11 @@ def _attention(
         bias=bias,
         dropout=dropout,
     )
+
+
+def _is_round(length: int) -> bool:
+    """A length that torch.compile treats as variable is not round, and asking must not split its graph."""
+    return statically_known_true(length % ROUND_LENGTH == 0)
 
 
 def _checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:

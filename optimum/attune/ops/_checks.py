@@ -1,12 +1,12 @@
 """Argument checks that operations share. Each error names the argument."""
 
-import math
 import numbers
 
 import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LARGEST = torch.finfo(torch.float32).max  # Kernels take scalars as float32.
 
 
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> None:
@@ -21,13 +21,12 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
 
 
 def finite_float(name: str, value: object) -> float:
-    if type(value) is float and -math.inf < value < math.inf:
+    if type(value) is float and -_LARGEST <= value <= _LARGEST:
         return value
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python float, not a tensor: convert it once, outside the forward pass")
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} must be a Python float, got {type(value).__name__}")
-    number = torch.sym_float(value)
-    if not -math.inf < number < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
-    return number
+    if not -_LARGEST <= value <= _LARGEST:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    return torch.sym_float(value)

@@ -40,7 +40,7 @@ def compiling(capability):
 
     def compiler(function, device, **options):
         def compile_only(programs, splits, *arguments):
-            kernels.append(function.warmup(*arguments, grid=(programs, splits), **options))
+            kernels.append(function.warmup(*arguments, grid=(programs, splits), enable_fp_fusion=True, **options))
 
         return compile_only
 

@@ -44,16 +44,19 @@ ALONE = [
 
 
 def _batches():
+    """CI compiles every size for sm_89, whose limit is the lowest; ATTUNE_COMPILE_ALL=1 does so for every card."""
+    some_sizes = {80: SIZES[1:2], 89: SIZES, 90: SIZES[0::3], 100: SIZES[1:4:2]}
     for turn, capability in enumerate(SHARED_MEMORY_KIB):
-        yield pytest.param(capability, SIZES, id=f"sm_{capability}-sizes")
+        sizes = SIZES if os.environ.get("ATTUNE_COMPILE_ALL") else some_sizes[capability]
+        for dtype in sorted({size["dtype"] for size in sizes}):
+            yield pytest.param(capability, [it for it in sizes if it["dtype"] == dtype], id=f"sm_{capability}-{dtype}")
         yield pytest.param(capability, ALONE[turn :: len(SHARED_MEMORY_KIB)], id=f"sm_{capability}-options")
     yield pytest.param(90, HOPPER_ROWS, id="sm_90-tuned")
 
 
 def _in_a_compiling_process(*arguments):
     """Kernels defined for the interpreter cannot be compiled, so this runs apart."""
-    # Shared memory is laid out before the optimisers run, and they take most of the time.
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.backends.triton.ahead_of_time", *map(json.dumps, arguments)]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]

@@ -49,7 +49,7 @@ class Launcher:
     def __init__(self, function: Any, device: torch.device, **options: int) -> None:
         self._function = function
         self._index = device.index
-        self._options = options
+        self._options = {"enable_fp_fusion": True, **options}  # Newer Triton leaves multiply-adds apart unless asked.
         self._compiled: Any = None
 
     def __call__(self, programs: int, splits: int, *arguments: Any) -> None:
