@@ -1,10 +1,11 @@
 """`optimum-cli attune info`: devices, versions, and the backend of each operation."""
 
+import itertools
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
+from rich.table import Table
 from rich.text import Text
 
 from ..backends import registry
@@ -90,16 +91,28 @@ def _show(facts: dict[str, Any]) -> None:
     section("Versions", "", listing)
 
     for device in facts["devices"]:
-        # Uses that get the same answers from every backend share a row.
-        alike = defaultdict(list)
-        for call in device["calls"]:
-            others = "\n".join(f"{other['backend']}: {other['why_not']}" for other in call["others"])
-            title = f"{call['operation']} ({call['dtype']}, head size {call['head_dim']})"
-            alike[title, call["chosen"], others].append(call["use"])
-        choices = table("Operation", "Backend", "Why not the others")
-        for position, ((title, chosen, others), uses) in enumerate(alike.items()):
-            if position:
-                choices.add_row()
-            backend = Text(chosen, "bold green") if chosen else Text("none", "bold red")
-            choices.add_row("\n  ".join((title, *uses)), backend, Text(others, "dim"))
-        section(device["device"], device_words(device), choices)
+        operations = itertools.groupby(device["calls"], key=lambda call: call["operation"])
+        section(device["device"], device_words(device), *(_choices(list(calls)) for _, calls in operations))
+
+
+def _choices(calls: list[dict[str, Any]]) -> Table:
+    """A row for each use. What is said of a backend for every use is said once, below them."""
+    reasons = [
+        [(other["backend"], reason) for other in call["others"] for reason in other["why_not"].split("; ")]
+        for call in calls
+    ]
+    always = [reason for reason in reasons[0] if all(reason in own for own in reasons)]
+    first = calls[0]
+    title = f"{first['operation']} ({first['dtype']}, head size {first['head_dim']})"
+    choices = table(title, "Backend", "Why not the others")
+    for call, own in zip(calls, reasons, strict=True):
+        backend = Text(call["chosen"], "bold green") if call["chosen"] else Text("none", "bold red")
+        choices.add_row(call["use"], backend, _reason_lines([reason for reason in own if reason not in always]))
+    if always:
+        choices.add_row(Text("all of these", "dim"), "", _reason_lines(always))
+    return choices
+
+
+def _reason_lines(reasons: list[tuple[str, str]]) -> Text:
+    by_backend = itertools.groupby(reasons, key=lambda pair: pair[0])
+    return Text("\n".join(f"{name}: {'; '.join(reason for _, reason in own)}" for name, own in by_backend), "dim")

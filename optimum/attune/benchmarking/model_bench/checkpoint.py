@@ -53,7 +53,7 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
     """The stock model, with dropout off and none of its own generation settings."""
     with _failing_as(f"cannot load the weights of {name}"):
         _require_safetensors(name, config)
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -62,6 +62,7 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise BenchError(f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}")
     model.generation_config = transformers.GenerationConfig()
