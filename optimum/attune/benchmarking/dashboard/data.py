@@ -44,7 +44,7 @@ def _run(run: Run, position: int) -> dict[str, Any]:
     moment = moment_of(run)
     return {
         "label": (run.commit[:7] if run.commit else f"run {position + 1}") + "*" * run.dirty,
-        "subject": " ".join(filter(None, (run.subject, run.dirty and "(with uncommitted changes)"))),
+        "subject": " ".join(filter(None, (run.subject, "(with uncommitted changes)" * run.dirty))),
         "date": moment and moment.date().isoformat(),
         "order": moment.timestamp() if moment else position,
     }
