@@ -26,6 +26,8 @@ HAS_TORCH := $(VENV)/.torch-$(firstword $(shell echo '$(TORCH)' | cksum))
 HAS_PACKAGE := $(VENV)/.package
 HAS_TOOLS := $(VENV)/.tools
 endif
+# Most library files are never imported, so compiling is left to Python wherever it may keep the result.
+INSTALL := $(PY) -m pip install --quiet $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
 .PHONY: help setup demo test lint perf-gate perf-record perf-accept dashboard dashboard-picture
@@ -70,16 +72,16 @@ $(HAS_TORCH):
 	rm -f $(VENV)/.torch-*
 	@# pip would keep another build of the same version.
 	@$(PY) -m pip uninstall --quiet --yes torch 2>/dev/null
-	$(PY) -m pip install --quiet $(TORCH)
+	$(INSTALL) $(TORCH)
 	@if nvidia-smi >/dev/null 2>&1 && ! $(PY) -W ignore -c 'import torch; exit(not torch.cuda.is_available())'; then \
 		echo "warning: this torch cannot use your GPU. Set TORCH to a build for your driver: see docs/cli.md" >&2; fi
 	@touch $@
 
 $(HAS_PACKAGE): $(HAS_TORCH) pyproject.toml
-	$(PY) -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 $(HAS_TOOLS): $(HAS_PACKAGE)
-	$(PY) -m pip install --quiet --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	@touch $@
 endif
