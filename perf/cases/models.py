@@ -46,7 +46,7 @@ def _llama(head: str, size: Size, device: torch.device) -> Any:
         num_attention_heads=size.heads,
         num_key_value_heads=size.heads // 4,
         vocab_size=size.vocabulary,
-        num_labels=1,
+        id2label={0: "reward"},
         pad_token_id=0,
         eos_token_id=None,  # So that every rival generates the same number of tokens.
     )

@@ -86,6 +86,7 @@ def serve(connection: Connection) -> None:
     """Answer each (method, arguments) with (error, result), until the other end closes."""
     os.dup2(2, 1)  # Standard output is for the verdict.
     worker = Worker()
+    answer: tuple[str | None, Any]
     try:
         while True:
             method, arguments = connection.recv()
