@@ -26,8 +26,9 @@ HAS_TORCH := $(VENV)/.torch-$(firstword $(shell echo '$(TORCH)' | cksum))
 HAS_PACKAGE := $(VENV)/.package
 HAS_TOOLS := $(VENV)/.tools
 endif
-# Most library files are never imported, so compiling is left to Python wherever it may keep the result.
-INSTALL := $(PY) -m pip install --quiet $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+# Most library files are never imported, so compiling is left to Python, which must be free to keep the result.
+INSTALL := $(PY) -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
 .PHONY: help setup demo test lint perf-gate perf-record perf-accept dashboard dashboard-picture
