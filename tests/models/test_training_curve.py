@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optimum import attune
 from tests.patches.spies import attention_calls
@@ -60,7 +61,9 @@ def loss_curve(batches, device, backend):
 
 def assert_follows_stock(backend, device, steps, rows, max_length):
     batches = padded_batches(steps, rows, max_length)
-    stock = loss_curve(batches, device, None)
+    # With left padding, stock's gradients turn NaN on torch 2.11's cuDNN kernel, so it runs on torch's other ones.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        stock = loss_curve(batches, device, None)
     with attention_calls() as calls:
         patched = loss_curve(batches, device, backend)
     print(json.dumps({"model": MODEL, "backend": backend, "stock": stock.tolist(), "patched": patched.tolist()}))

@@ -47,6 +47,7 @@ BAD = [
     ("scale", True, TypeError, "Python float"),
     ("scale", math.nan, ValueError, "finite"),
     ("scale", math.inf, ValueError, "finite"),
+    ("scale", 10**40, ValueError, "finite"),
     ("scale", -math.inf, ValueError, "finite"),
     ("dropout", None, TypeError, "Python float"),
     ("dropout", -0.1, ValueError, "between 0 and 1"),

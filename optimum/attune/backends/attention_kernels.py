@@ -81,7 +81,7 @@ class KernelBackend(Backend):
         if not _unobserved(q, k, v):
             return _forward_op(self.name, *problem)[0]
         if torch.is_grad_enabled():
-            return _DirectAttention.apply(self, problem, q, k, v, sinks, bias)
+            return _apply_directly(self, problem, q, k, v, sinks, bias)
         return self.attention_forward(problem)[0]
 
 
@@ -179,6 +179,10 @@ class _DirectAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_gradients(ctx, d_out, *ctx.needs_input_grad[5:])
+
+
+# `Function.apply` without its Python half, which only serves the transforms that `_unobserved` rules out.
+_apply_directly = super(torch.autograd.Function, _DirectAttention).apply
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -5,7 +5,7 @@ import torch
 
 def reads_are_free(tensor: torch.Tensor) -> bool:
     """Whether Python can look at the tensor's values without waiting for a device."""
-    return tensor.device.type == "cpu"
+    return tensor.is_cpu
 
 
 def can_read(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,6 @@ from .base import Backend, Call, wrong_device
 
 _UNSUPPORTED = ("key_mask", "cu_seqlens", "window", "softcap", "sinks", "bias", "dropout")
 _HALF = (torch.float16, torch.bfloat16)
-_MAX_BATCH = 65_535  # torch puts the batch on a grid axis of this size
 
 
 class SdpaBackend(Backend):
@@ -27,6 +26,8 @@ class SdpaBackend(Backend):
         reasons += [f"does not take {feature}" for feature in _UNSUPPORTED if feature in call.features]
         if {"causal", "unequal_lengths"} <= call.features:
             reasons.append("aligns causal attention at the first key, so it needs as many queries as keys")
+        if "huge" in call.features:
+            reasons.append("does not take more than 65,535 batch rows or heads, or 2**31 elements")
         return reasons
 
     def priority(self, call: Call) -> int | None:
@@ -38,9 +39,6 @@ class SdpaBackend(Backend):
         return 60 if plan_pays or one_cheap_launch else 20
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, **absent: Any) -> Tensor:
-        if q.shape[0] > _MAX_BATCH:
-            parts = zip(q.split(_MAX_BATCH), k.split(_MAX_BATCH), v.split(_MAX_BATCH), strict=True)
-            return torch.cat([self.attention(*part, causal=causal, scale=scale) for part in parts])
         q, scale = with_positive_scale(q, scale)
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
         has_flash = q.dtype in _HALF and _has_flash(q.device)
@@ -51,7 +49,7 @@ class SdpaBackend(Backend):
         group = q.shape[2] // k.shape[2]
         if group > 1 and not has_flash:  # Otherwise torch would fall back to a [Tq, Tk] matrix.
             k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-        return torch.nn.functional.scaled_dot_product_attention(
+        out = torch.nn.functional.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
@@ -59,6 +57,9 @@ class SdpaBackend(Backend):
             scale=scale,
             enable_gqa=group > 1 and has_flash,
         ).transpose(1, 2)
+        if trains and not torch.compiler.is_compiling():
+            out.register_hook(_aligned)
+        return out
 
 
 _flash = torch.ops.aten._flash_attention_forward.default
@@ -74,16 +75,13 @@ def _has_flash(device: torch.device) -> bool:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """torch's kernels make 16-byte loads without checking that they can."""
-    if torch.compiler.is_compiling():  # The compiler lays their operands out itself.
+    """torch's kernels use 16-byte loads and 32-bit offsets without checking that the layout allows them."""
+    if x is None or torch.compiler.is_compiling():  # An unused output's gradient; or a compiler lays it out itself.
         return x
+    batch, tokens, heads, dim = x.shape
     stride_b, stride_t, stride_h, stride_d = x.stride()
-    if (
-        stride_d == 1
-        and stride_b
-        and stride_t
-        and stride_h
-        and not (stride_b | stride_t | stride_h | x.storage_offset()) % 8
-    ):
+    extent = (batch - 1) * stride_b + (tokens - 1) * stride_t + (heads - 1) * stride_h + dim
+    misaligned = (stride_b | stride_t | stride_h | x.storage_offset()) % 8
+    if stride_d == 1 and stride_b and stride_t and stride_h and not misaligned and extent < 2**31:
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x.new_empty(x.shape).copy_(x)

@@ -137,6 +137,7 @@ def _attention(
         "unequal_lengths" if q_len != k_len else "",
         "short_query" if q_len <= SHORT_QUERY else "",
         "round_length" if _is_round(q_len) and _is_round(k_len) else "",
+        "huge" if batch > 65_535 or heads > 65_535 or q.numel() >= 2**31 or k.numel() >= 2**31 else "",
         "backward" if trains else "",
         "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
     )

@@ -1,16 +1,16 @@
 """Checks `cu_seqlens`, the boundaries of packed sequences, with at most one host read per tensor."""
 
 import itertools
+import weakref
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..backends import devices
 from ._checks import check_tensor
 
 # Every layer of a model passes the same tensor, so only the first waits for the device.
-_verified: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+_verified: dict[int, tuple[tuple[int, int], weakref.ref[Tensor]]] = {}
 
 
 def checked_cu_seqlens(cu_seqlens: Tensor, batch: int, tokens: int, device: torch.device) -> Tensor:
@@ -28,7 +28,8 @@ def checked_cu_seqlens(cu_seqlens: Tensor, batch: int, tokens: int, device: torc
 
 def trust_cu_seqlens(cu_seqlens: Tensor, tokens: int) -> None:
     """Spare the host read for boundaries that are right by construction."""
-    _verified[cu_seqlens] = _stamp(cu_seqlens, tokens)
+    key = id(cu_seqlens)
+    _verified[key] = _stamp(cu_seqlens, tokens), weakref.ref(cu_seqlens, lambda _: _verified.pop(key, None))
 
 
 def _stamp(cu_seqlens: Tensor, tokens: int) -> tuple[int, int]:
@@ -36,10 +37,11 @@ def _stamp(cu_seqlens: Tensor, tokens: int) -> tuple[int, int]:
 
 
 def _check_values(cu_seqlens: Tensor, tokens: int) -> None:
+    known = _verified.get(id(cu_seqlens))
+    if known is not None and known[0] == _stamp(cu_seqlens, tokens) and not devices.reads_are_free(cu_seqlens):
+        return
     # Kernels bound every offset themselves, so values that cannot be read here still stay inside the tensors.
     if not devices.can_read(cu_seqlens):
-        return
-    if not devices.reads_are_free(cu_seqlens) and _verified.get(cu_seqlens) == _stamp(cu_seqlens, tokens):
         return
     bounds = cu_seqlens.tolist()
     if bounds[0] != 0 or bounds[-1] != tokens:

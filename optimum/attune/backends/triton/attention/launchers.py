@@ -14,8 +14,8 @@ from .plans import Plan, plan_for
 from .spec import Spec
 
 MAX_SPLITS = 64
-MIN_KEYS_PER_SPLIT = 1024
-DECODE_PROGRAMS_PER_MULTIPROCESSOR = 2
+MIN_KEYS_PER_SPLIT = 256
+MIN_KEYS_TO_SPLIT = 2048  # Below this, launching the merge takes longer than splitting saves.
 MAX_TOKEN_STRIDE = 2**23 - 1  # Offsets within a tile of up to 256 rows are 32-bit.
 
 Strided = tuple[Any, int, int, int]  # a tensor or None, and its three leading strides
@@ -35,6 +35,10 @@ def _loadable(x: Tensor, align: int) -> Strided:
 def _as_allocated(x: Tensor) -> Tensor:
     """Saved-tensor hooks may hand a forward result back in another layout."""
     return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def _broadcast(x: Tensor | None) -> Strided:
@@ -113,7 +117,7 @@ def forward(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         blocks, section = call.blocks(q_len * spec.group, spec.block_m), call.kv_section
         programs = batch * call.kv_heads * blocks
         keys_seen = min(call.k_len, problem.window or call.k_len)
-        wanted = DECODE_PROGRAMS_PER_MULTIPROCESSOR * plan.card.multiprocessors // programs
+        wanted = plan.card.multiprocessors // programs if keys_seen >= MIN_KEYS_TO_SPLIT else 1
         splits = max(1, min(wanted, keys_seen // MIN_KEYS_PER_SPLIT, MAX_SPLITS))
         # Unsplit, nothing is written to `partials`; a float32 pointer keeps it the same compiled kernel.
         partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1)) if splits > 1 else lse
@@ -138,7 +142,7 @@ def backward(
     spec, launch = call.plan.d_q
     d_out_parts = _loadable(d_out, spec.align)
     lanes, blocks = call.batch * call.heads, call.blocks(call.q_len, spec.block_m)
-    d_q = call.q.new_empty(call.q.shape)
+    d_q = _dense_like(call.q)
     row_stats = lse.new_empty((lanes, 2 * blocks * spec.block_m))
     launch(
         lanes * blocks, 1, *call.leading_arguments, *d_out_parts, *_descriptors(spec, spec.block_n, call.k, call.v),
@@ -161,7 +165,7 @@ def _key_gradients(
     call: _Call, d_out_parts: Strided, row_stats: Tensor, stat_blocks: int, d_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     spec, launch = call.plan.d_kv if d_bias is None else call.plan.d_kv_and_bias
-    d_k, d_v = call.k.new_empty(call.k.shape), call.v.new_empty(call.v.shape)
+    d_k, d_v = _dense_like(call.k), _dense_like(call.v)
     lanes, blocks = call.batch * call.kv_heads, call.blocks(call.k_len, spec.block_n)
     section = lanes_per_launch = lanes
     if d_bias is not None and torch.are_deterministic_algorithms_enabled():

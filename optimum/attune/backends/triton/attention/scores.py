@@ -70,26 +70,32 @@ def weights_again(b_scores, b_lse2, SPEC: tl.constexpr):
 
 
 @triton.jit
-def scramble(x):
-    """A bijection of 32-bit integers in which every input bit moves every output bit (MurmurHash3's finaliser)."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
+def _stir(x):
+    """The middle of MurmurHash3's finaliser: every bit of a 32-bit word moves the top bits."""
+    x *= 0x85EBCA6B
+    return (x ^ (x >> 13)) * 0xC2B2AE35
+
+
+@triton.jit
+def _scramble(x):
+    x = _stir(x ^ (x >> 16))
     return x ^ (x >> 16)
 
 
 @triton.jit
 def dropout_keys(seed, i_row):
-    """One random word for each (batch, head, query) row."""
-    return tl.randint(seed, i_row).to(tl.uint32)
+    """One random word for each (batch, head, query) row. Both arguments are 64-bit."""
+    mixed = seed + i_row
+    return _scramble(_scramble(mixed.to(tl.uint32)) ^ (mixed >> 32).to(tl.uint32))
 
 
 @triton.jit
 def kept(b_row_keys, i_k, dropout):
     """The dropout mask: a hash of row and key, so that any tiling rebuilds it and none stores it."""
-    b_random = scramble(b_row_keys + scramble(i_k.to(tl.uint32)))
-    return (b_random >> 8).to(tl.int32) >= (dropout * 16777216.0).to(tl.int32)
+    threshold = tl.minimum(dropout * 16777216.0, 16777215.0).to(tl.uint32) << 8
+    return _stir(b_row_keys ^ _scramble(i_k.to(tl.uint32))) >= threshold
 
 
 @triton.jit
 def dropout_gain(dropout):
-    return 1.0 / tl.where(dropout < 1.0, 1.0 - dropout, 1.0)
+    return tl.where(dropout < 1.0, 1.0 / tl.maximum(1.0 - dropout, 1e-9), 0.0)
