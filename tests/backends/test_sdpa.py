@@ -26,6 +26,19 @@ def test_preferred_to_triton_only_where_faster(call, preferred):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        _call("short_query", "unequal_lengths", "large"),
+        _call("causal", "round_length", "backward", "grouped_heads", "large", head_dim=64, value_dim=64),
+    ],
+)
+@pytest.mark.parametrize(("capability", "preferred"), [((9, 0), False), ((8, 0), True)])
+def test_large_calls_go_to_triton_only_on_the_card_where_it_was_measured(monkeypatch, call, capability, preferred):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert (registry.all_backends()["sdpa"].priority(call) > 50) == preferred
+
+
+@pytest.mark.parametrize(
     ("call", "cause"),
     [
         (_call("key_mask", dtype=torch.float16), "key_mask"),

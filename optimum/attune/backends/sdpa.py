@@ -31,12 +31,7 @@ class SdpaBackend(Backend):
         return reasons
 
     def priority(self, call: Call) -> int | None:
-        if call.dtype not in _HALF or "deterministic" in call.features:
-            return 20
-        # cuDNN builds a plan for each new length, which takes as long as hundreds of calls. Round lengths recur.
-        plan_pays = "round_length" in call.features
-        one_cheap_launch = "short_query" in call.features and "backward" not in call.features
-        return 60 if plan_pays or one_cheap_launch else 20
+        return 60 if _beats_triton(call) else 20
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float, **absent: Any) -> Tensor:
         q, scale = with_positive_scale(q, scale)
@@ -62,6 +57,24 @@ class SdpaBackend(Backend):
         return out
 
 
+def _beats_triton(call: Call) -> bool:
+    """As measured on an H200. Other cards keep torch's kernels for all of these calls, as stock does."""
+    features = call.features
+    if call.dtype not in _HALF or "deterministic" in features:
+        return False
+    decodes = "short_query" in features and "backward" not in features
+    trains_narrow_heads = call.head_dim <= 64 and {"backward", "causal", "grouped_heads"} <= features
+    # A small call waits for the host, where torch is quicker. In these large ones the project's kernels win.
+    if "large" in features and (decodes or trains_narrow_heads) and _is_hopper(call.device):
+        return False
+    # cuDNN builds a plan for each new length, which takes as long as dozens of calls. Round lengths recur.
+    return decodes or "round_length" in features
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
 _flash = torch.ops.aten._flash_attention_forward.default
 _flash_by_device: dict[torch.device, bool] = {}
 
@@ -81,7 +94,7 @@ def _aligned(x: Tensor) -> Tensor:
     batch, tokens, heads, dim = x.shape
     stride_b, stride_t, stride_h, stride_d = x.stride()
     extent = (batch - 1) * stride_b + (tokens - 1) * stride_t + (heads - 1) * stride_h + dim
-    misaligned = (stride_b | stride_t | stride_h | x.storage_offset()) % 8
+    misaligned = (stride_b | stride_t | stride_h | int(x.storage_offset())) % 8
     if stride_d == 1 and stride_b and stride_t and stride_h and not misaligned and extent < 2**31:
         return x
     return x.new_empty(x.shape).copy_(x)

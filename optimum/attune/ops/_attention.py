@@ -14,6 +14,7 @@ from ._packing import checked_cu_seqlens
 
 MAX_LENGTH = 2**30
 ROUND_LENGTH = 128
+LARGE = 2**24
 
 
 def attention(
@@ -124,6 +125,7 @@ def _attention(
         or (sinks is not None and sinks.requires_grad)
         or (bias is not None and bias.requires_grad)
     )
+    q_size, k_size = q.numel(), k.numel()
     features = (
         "causal" if causal else "",
         "" if key_mask is None else "key_mask",
@@ -136,8 +138,10 @@ def _attention(
         "grouped_heads" if kv_heads != heads else "",
         "unequal_lengths" if q_len != k_len else "",
         "short_query" if q_len <= SHORT_QUERY else "",
-        "round_length" if _is_round(q_len) and _is_round(k_len) else "",
-        "huge" if batch > 65_535 or heads > 65_535 or q.numel() >= 2**31 or k.numel() >= 2**31 else "",
+        # These two only steer speed, so they are off for sizes that torch.compile varies, rather than split its graph.
+        "round_length" if statically_known_true((q_len % ROUND_LENGTH == 0) & (k_len % ROUND_LENGTH == 0)) else "",
+        "large" if statically_known_true((q_size >= LARGE) | (k_size >= LARGE)) else "",
+        "huge" if batch > 65_535 or heads > 65_535 or q_size >= 2**31 or k_size >= 2**31 else "",
         "backward" if trains else "",
         "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
     )
@@ -158,11 +162,6 @@ def _attention(
         bias=bias,
         dropout=dropout,
     )
-
-
-def _is_round(length: int) -> bool:
-    """A length that torch.compile treats as variable is not round, and asking must not split its graph."""
-    return statically_known_true(length % ROUND_LENGTH == 0)
 
 
 def _checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:

@@ -1,11 +1,13 @@
 """Argument checks that operations share. Each error names the argument."""
 
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_NUMBERS: Any = (float, int, numbers.Real, torch.SymFloat)
 _LARGEST = torch.finfo(torch.float32).max  # Kernels take scalars as float32.
 
 
@@ -20,12 +22,12 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
         raise TypeError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
 
 
-def finite_float(name: str, value: object) -> float:
+def finite_float(name: str, value: Any) -> float:
     if type(value) is float and -_LARGEST <= value <= _LARGEST:
         return value
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python float, not a tensor: convert it once, outside the forward pass")
-    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a Python float, got {type(value).__name__}")
     if not -_LARGEST <= value <= _LARGEST:
         raise ValueError(f"{name} must be finite in float32, got {value}")

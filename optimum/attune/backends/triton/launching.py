@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 
 class Card(NamedTuple):
@@ -20,6 +21,8 @@ class Card(NamedTuple):
 
 INTERPRETER = Card(0, 4, 2**16)
 _thread = threading.local()
+_KNOBS = triton.knobs.runtime
+_RUN_IS_KNOWN = Version(triton.__version__).release[:2] in ((3, 6), (3, 9))  # `run` takes the arguments given below
 
 
 def card_of(device: torch.device) -> Card:
@@ -65,7 +68,11 @@ class Launcher:
                 # Encoding a copy-engine descriptor needs a CUDA context, which a new autograd thread lacks.
                 torch.cuda.set_device(index)
                 _thread.has_context = True
-            if self._compiled is None:
+            compiled, stream = self._compiled, torch._C._cuda_getCurrentRawStream(index)
+            if compiled is None:
                 self._compiled = self._function[grid](*arguments, **self._options)
+            elif _RUN_IS_KNOWN and not getattr(_KNOBS.launch_enter_hook, "calls", True):
+                # No profiler listens, so there is no launch to describe.
+                compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
             else:
-                self._compiled[grid](*arguments, stream=torch._C._cuda_getCurrentRawStream(index))
+                compiled[grid](*arguments, stream=stream)
