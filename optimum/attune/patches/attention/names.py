@@ -1,8 +1,10 @@
 """Registers the name "attune" with transformers."""
 
-import importlib
+from functools import partial
+from types import ModuleType
 
 from transformers import AttentionInterface, AttentionMaskInterface
+from wrapt import register_post_import_hook
 
 from .forward import attention_forward
 from .mask_builder import build_mask
@@ -21,9 +23,10 @@ def register_names() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, build_mask)
     for family, table_name in _CLASS_TABLES.items():
-        try:
-            source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        except ImportError:
-            continue
-        if table := getattr(source, table_name, None):
-            table.setdefault(NAME, table["eager"])
+        # Importing these modules may fetch kernels from the Hub, so wait until the user's program does.
+        register_post_import_hook(partial(_add_to_table, table_name), f"transformers.models.{family}.modeling_{family}")
+
+
+def _add_to_table(table_name: str, source: ModuleType) -> None:
+    if table := getattr(source, table_name, None):
+        table.setdefault(NAME, table["eager"])
