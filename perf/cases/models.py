@@ -153,7 +153,10 @@ def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
     # The gate's two processes share a device, and two sets of the large model's logits do not fit in 80 GB.
     fits_twice = gated if size is SMALL else ()
     yield case(f"causal-lm {llama} B{size.batch} T{length}", rivals=partial(causal_lm, size), gated=fits_twice)
-    yield case(f"generate {llama} {size.prompt}+{size.prompt}", rivals=partial(generate, size), gated=gated)
+    # Generation waits on the host, whose speed varies far more than a GPU's.
+    timing = {"seconds": 3.0, "min_rounds": max(min_rounds, 6)}
+    title = f"generate {llama} {size.prompt}+{size.prompt}"
+    yield case(title, rivals=partial(generate, size), gated=gated, timing=timing)
 
 
 CASES = (*_cases("cuda", LARGE, min_rounds=4), *_cases("cpu", SMALL, min_rounds=8))
