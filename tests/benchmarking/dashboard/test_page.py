@@ -75,13 +75,33 @@ def test_ratios_and_memory_at_a_glance(show):
     page = show()
     assert texts(page, "#glance td.ratio") == ["2.00×", "0.50×", "2.00×"]
     assert texts(page, "#glance .ratio.slower") == ["0.50×"]
-    assert texts(page, "#glance td")[:5] == [
-        "dense\nautomatic against fast peer",
-        "",
-        "2.00×",
-        "1.00 ms\n2.00 ms",
-        "1.00 MiB\n2.00 MiB",
-    ]
+    assert page.locator("#glance tr").nth(1).get_attribute("title") == (
+        "automatic: 1.00 ms, 1.00 MiB\nfast peer: 2.00 ms, 2.00 MiB\nat " + commit_of(5)[:7]
+    )
+    first, second = (card.bounding_box() for card in page.locator("#glance .card").all())
+    assert first["y"] == second["y"]
+
+    page.get_by_label("Device").select_option("Test CPU, 1 thread · torch 2.11")
+    cells = [text.strip() for text in texts(page, "#glance td:visible")]
+    assert cells == ["dense", "fast peer", "", "2.00×", "1.00 ms", "2.00 ms", "1.00 MiB", "2.00 MiB"]
+
+
+def test_a_difference_within_the_noise_is_not_coloured(show):
+    page = show([make_run(0, noise=0.6, rivals={"automatic": ("ours", 1.0), "peer": ("peer", 1.05)})])
+    (ratio,) = texts(page, "#glance .ratio.level")
+    assert ratio.startswith("~")
+
+
+def test_the_latest_accelerator_and_cpu_lead_and_older_figures_are_marked(show):
+    runs = [make_run(0, hardware="Old GPU"), make_run(1, cases=CASES), make_run(2), RUNS[-1]]
+    page = show(runs)
+    assert [title[:8] for title in texts(page, "#glance h3")] == ["Test GPU", "Test CPU", "Old GPU "]
+    assert [name.split() for name in texts(page, "#glance td:first-child")[:2]] == [["dense"], ["padded", "†"]]
+
+
+def test_the_rivals_of_a_lone_run_do_not_hide_each_other(show):
+    page = show([make_run(0, noise=0.0, rivals={"automatic": ("ours", 1.0), "peer": ("peer", 1.0)})])
+    assert min(pixels(page, 0, "--ours"), pixels(page, 0, "--others")) > 20
 
 
 def test_a_regression_is_listed_and_drawn_with_its_commit(show):

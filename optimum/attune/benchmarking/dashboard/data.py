@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from ..compare import THRESHOLD
+from ..compare import CONFIDENCE, THRESHOLD
+from ..intervals import time_ratio
 from ..results import OURS, Benchmark, ResultsError, Run
 from .folder import histories, libraries_of, moment_of
 from .regressions import Point, best_peer, find_regressions, speed_against
@@ -66,6 +67,14 @@ def _speed(point: Point) -> float | None:
     return speed_against(point.benchmark, peer) if peer else None
 
 
+def _differs_from_peer(point: Point) -> bool:
+    peer = best_peer(point.case)
+    if peer is None:
+        return False
+    ratio = time_ratio(peer, point.benchmark, CONFIDENCE)
+    return not ratio.low <= 1 <= ratio.high
+
+
 def _rival(points: list[Point], runs: int, among: int) -> dict[str, Any]:
     def column(read: Callable[[Point], float | None]) -> list[float | None]:
         values: list[float | None] = [None] * runs
@@ -86,6 +95,7 @@ def _rival(points: list[Point], runs: int, among: int) -> dict[str, Any]:
         "memory": column(lambda point: point.benchmark.peak_memory),
         "first_call": column(lambda point: point.benchmark.first_call),
         "ratio": column(_speed) if latest.role == OURS else None,
+        "differs": latest.role == OURS and _differs_from_peer(points[-1]),
         "regressions": [
             {"base": base, "run": run, "ratio": ratio.estimate, "low": ratio.low, "high": ratio.high, "yardstick": by}
             for base, run, ratio, by in find_regressions(points, among)

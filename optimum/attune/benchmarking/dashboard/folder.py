@@ -58,4 +58,7 @@ def histories(runs: list[Run]) -> list[list[Run]]:
         by_setup[run.machine, libraries_of(run)].append(run)
     found = [[run for run, _ in itertools.groupby(history)] for history in by_setup.values()]
     # Accelerators lead, as they give no thread count; then the most recently measured.
-    return sorted(found, key=lambda history: (history[-1].threads is None, _place(history[-1])), reverse=True)
+    found.sort(key=lambda history: (history[-1].threads is None, _place(history[-1])), reverse=True)
+    kinds = [list(kind) for _, kind in itertools.groupby(found, key=lambda history: history[-1].threads is None)]
+    # The latest of each kind goes first, so that the first screen shows both.
+    return [kind[0] for kind in kinds] + [history for kind in kinds for history in kind[1:]]

@@ -4,7 +4,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const form = document.getElementById("filters");
 const find = (selector) => document.querySelector(selector);
-const FULL_BAR = 4; // The ratio, or its inverse, at which a bar ends.
+const FULL_BAR = { least: 1.5, most: 4 }; // The ratio, or its inverse, at which a table's bars end.
 const LISTED_REGRESSIONS = 200;
 
 function element(tag, properties, ...children) {
@@ -77,23 +77,32 @@ function linkTo(view, text) {
 
 // At a glance
 
-function glanceRow(view, rival) {
-  const last = view.task.last;
-  const peer = view.task.rivals[view.task.best_peer];
-  const ratio = rival.ratio[last];
-  const verdict = Math.abs(ratio - 1) <= data.threshold ? "level" : ratio > 1 ? "faster" : "slower";
-  const reach = 50 * Math.min(Math.abs(Math.log(ratio)) / Math.log(FULL_BAR), 1);
+const isStale = (view) => view.task.last < view.setup.runs.length - 1;
+const leadOf = (view, rival) => Math.abs(Math.log(rival.ratio[view.task.last]));
+
+function glanceRow(view, rival, fullLead) {
+  const { last, rivals, best_peer } = view.task;
+  const [peer, ratio] = [rivals[best_peer], rival.ratio[last]];
+  const isLevel = Math.abs(ratio - 1) <= data.threshold;
+  const isUnsure = !isLevel && !rival.differs;
+  const verdict = isLevel || isUnsure ? "level" : ratio > 1 ? "faster" : "slower";
+  const reach = 50 * Math.min(leadOf(view, rival) / fullLead, 1);
   const bar = element("i", { style: `${ratio > 1 ? "left" : "right"}: 50%; width: ${reach}%` });
-  const isOld = last < view.setup.runs.length - 1;
-  const against = `${rival.name} against ${peer.name}${isOld ? `, at ${view.setup.runs[last].label}` : ""}`;
+  const isUsual = rival === rivals.find((one) => one.role === "ours");
+  const remark = note(isUsual ? null : ` ${rival.name}`, isStale(view) ? "\u00a0†" : null);
+  const against = element("span", { className: "note narrow" }, `against ${peer.name}`);
+  const figures = (one) => `${one.name}: ${duration(one.median[last])}, ${bytes(one.memory[last])}`;
   return element(
     "tr",
-    {},
-    cell("", linkTo(view, view.task.name), note(against)),
+    { title: `${figures(rival)}\n${figures(peer)}\nat ${view.setup.runs[last].label}` },
+    cell("", linkTo(view, view.task.name), remark, against),
+    cell("peer note wide", peer.name),
     cell(`bar ${verdict}`, element("div", { className: "track" }, bar)),
-    cell(`ratio ${verdict}`, times(ratio)),
-    cell("wide", duration(rival.median[last]), note(duration(peer.median[last]))),
-    cell("wide", bytes(rival.memory[last]), note(bytes(peer.memory[last]))),
+    cell(`ratio ${verdict}`, `${isUnsure ? "~" : ""}${times(ratio)}`),
+    cell("roomy", duration(rival.median[last])),
+    cell("roomy note", duration(peer.median[last])),
+    cell("roomy", bytes(rival.memory[last])),
+    cell("roomy note", bytes(peer.memory[last])),
   );
 }
 
@@ -103,12 +112,16 @@ function showGlance(views) {
     const rows = views
       .filter((view) => view.setup === setup)
       .map((view) => [view, view.rivals.find((rival) => rival.ratio?.[view.task.last] != null)])
-      .filter(([, rival]) => rival)
-      .map(([view, rival]) => glanceRow(view, rival));
+      .filter(([, rival]) => rival);
     if (!rows.length) return [];
-    const titles = header(["", ""], ["", ""], ["", "speed"], ["wide", "time"], ["wide", "memory"]);
+    const longest = rows.reduce((lead, row) => Math.max(lead, leadOf(...row)), Math.log(FULL_BAR.least));
+    const fullLead = Math.min(longest, Math.log(FULL_BAR.most));
+    const figures = ["time", "peer's", "memory", "peer's"].map((title) => ["roomy", title]);
+    const key = rows.some(([view]) => isStale(view)) ? "† last measured before the latest run" : "";
+    const titles = header(["", key], ["peer wide", "best peer"], ["", ""], ["", "speed"], ...figures);
     const title = element("h3", {}, setup.machine, " ", note(setup.libraries));
-    return [element("div", { className: "card" }, title, element("table", {}, titles, ...rows))];
+    const table = element("table", {}, titles, ...rows.map((row) => glanceRow(...row, fullLead)));
+    return [element("div", { className: "card" }, title, table)];
   });
   find("#glance .content").replaceChildren(...cards);
   find("#glance").hidden = !cards.length;
@@ -136,12 +149,12 @@ function showRegressions(views) {
       );
     });
   const listed = found.length > items.length ? `the latest ${items.length} of ${found.length}; ` : "";
-  find("#regressions .note").textContent = `${listed}over ${+(data.threshold * 100).toFixed(1)}% slower than the run before`;
+  const rule = `over ${+(data.threshold * 100).toFixed(1)}% slower than the run before`;
   const hasHistory = views.some((view) => view.setup.runs.length > 1);
-  const none = hasHistory ? "None that the samples support." : "Each device has one run so far: nothing to compare.";
-  find("#regressions .content").replaceChildren(
-    items.length ? element("ul", { className: "card" }, ...items) : element("p", { className: "card" }, note(none)),
-  );
+  const none = hasHistory ? `none: no benchmark is shown to be ${rule}` : "none: each device has one run so far";
+  find("#regressions .note").textContent = items.length ? listed + rule : none;
+  find("#regressions ul").replaceChildren(...items);
+  find("#regressions ul").hidden = !items.length;
 }
 
 // History
@@ -213,14 +226,14 @@ function markRegressions(chart, view, rivals, metric) {
 }
 
 /** A band needs two runs, so a lone run gets a box. */
-function markLoneSpreads(chart, view, rivals) {
+function markLoneSpreads(chart, view, rivals, placeOf) {
   for (const rival of rivals) {
     const run = rival.median.findIndex((value) => value != null);
     if (run !== rival.median.findLastIndex((value) => value != null)) continue;
     const [top, bottom] = [rival.q3, rival.q1].map((edge) => chart.valToPos(edge[run], "y", true));
     chart.ctx.save();
     chart.ctx.fillStyle = `${colourOf(view.task, rival)}55`;
-    chart.ctx.fillRect(chart.valToPos(run, "x", true) - 14 * uPlot.pxRatio, top, 28 * uPlot.pxRatio, bottom - top);
+    chart.ctx.fillRect(chart.valToPos(run + placeOf(rival), "x", true) - 14 * uPlot.pxRatio, top, 28 * uPlot.pxRatio, bottom - top);
     chart.ctx.restore();
   }
 }
@@ -240,17 +253,23 @@ function drawChart(view) {
   const rivals = view.rivals.filter((rival) => metric.values(rival)?.some((value) => value != null));
   if (!rivals.length) return view.plot.replaceChildren(note("Not recorded for this benchmark."));
 
+  // In a history of one run, the rivals stand side by side instead of hiding each other.
+  const isLone = runs.length === 1;
+  const placeOf = (rival) => (isLone ? (1.6 * (rivals.indexOf(rival) - (rivals.length - 1) / 2)) / Math.max(rivals.length, 6) : 0);
+  const places = isLone ? rivals.map(placeOf) : runs.map((_, run) => run);
+  const column = (rival, values) => (isLone ? rivals.map((one) => (one === rival ? values[0] : null)) : values);
+
   const [columns, series, bands] = [[], [{}], []];
   for (const rival of rivals) {
     const stroke = colourOf(view.task, rival);
     const values = metric.values(rival);
     const isSparse = values.filter((value) => value != null).length <= 30;
-    const points = { show: isSparse, size: runs.length > 1 ? 5 : 7, fill: stroke };
-    columns.push(values);
+    const points = { show: isSparse, size: isLone ? 8 : 5, fill: stroke };
+    columns.push(column(rival, values));
     series.push({ stroke, width: isSparse ? 2 : 1.25, dash: rival.role === "peer" ? [4, 3] : [], spanGaps: true, points });
     if (!metric.spread) continue;
     for (const edge of [rival.q3, rival.q1]) {
-      columns.push(edge);
+      columns.push(column(rival, edge));
       series.push({ stroke: "transparent", spanGaps: true, points: { show: false } });
     }
     bands.push({ series: [series.length - 2, series.length - 1], fill: `${stroke}2a` });
@@ -269,7 +288,7 @@ function drawChart(view) {
     cursor: { y: false, points: { show: false } },
     series,
     bands,
-    scales: { x: { time: false, range: (_, low, high) => (runs.length > 1 ? [low - 0.2, high + 0.2] : [-1, 1]) }, y: scale },
+    scales: { x: { time: false, range: (_, low, high) => (isLone ? [-1, 1] : [low - 0.2, high + 0.2]) }, y: scale },
     axes: [
       {
         ...axis,
@@ -291,13 +310,13 @@ function drawChart(view) {
     ],
     hooks: {
       draw: [
-        (chart) => markLoneSpreads(chart, view, metric.spread ? rivals : []),
+        (chart) => markLoneSpreads(chart, view, metric.spread ? rivals : [], placeOf),
         (chart) => markRegressions(chart, view, metric === METRICS.memory ? [] : rivals, metric),
       ],
-      setCursor: [(chart) => showLegend(view, chart.cursor.idx ?? view.task.last)],
+      setCursor: [(chart) => showLegend(view, isLone ? 0 : (chart.cursor.idx ?? view.task.last))],
     },
   };
-  view.chart = new uPlot(options, [runs.map((_, run) => run), ...columns], view.plot);
+  view.chart = new uPlot(options, [places, ...columns], view.plot);
 }
 
 function historyCard(view) {
