@@ -84,11 +84,12 @@ def test_the_plan_is_right_for_any_number_of_threads(threads, monkeypatch):
     assert_random_cases_conform(CPU, range(3000, 3040))
 
 
-def test_a_row_that_is_all_minus_1e9_has_the_gradient_of_its_output():
-    """In float32 such a row's weights round to uniform ones, and its `lse` to -1e9."""
+@pytest.mark.parametrize("shift", [-1e9, 1e9])
+def test_a_row_whose_bias_is_all_huge_has_the_gradient_of_its_output(shift):
+    """In float32 such a row's weights round to uniform ones, and its `lse` to the bias."""
     arguments, d_out = Case(q_len=40).build("cpu", torch.float32)
     v = arguments["v"].requires_grad_()
-    out = CPU.attention(**arguments, bias=torch.full((40, 40), -1e9))
+    out = CPU.attention(**arguments, bias=torch.full((40, 40), shift))
     torch.testing.assert_close(out, v.mean(dim=1, keepdim=True).expand_as(out))
     torch.testing.assert_close(torch.autograd.grad(out, v, d_out)[0], d_out.mean(dim=1, keepdim=True).expand_as(v))
 
@@ -137,6 +138,12 @@ def test_masked_work_is_skipped(shape, share, dropout):
 def test_no_temporary_holds_the_score_matrix(shape, dropout):
     arguments, d_out = Case(q_len=4096, heads=1, head_dim=8, causal=True, **shape).build("cpu", torch.float32)
     assert largest_temporary("cpu", problem_of(arguments, dropout), d_out) <= 4200 * 1024
+
+
+def test_a_key_mask_viewed_from_bytes_counts_every_nonzero_one():
+    arguments, d_out = Case(padding=("left", "right"), softcap=3.0).build("cpu", torch.float32)
+    viewed = (arguments["key_mask"].to(torch.uint8) * 255).view(torch.bool)
+    assert_accurate(evaluate(CPU.attention, arguments | {"key_mask": viewed}, d_out), arguments, d_out)
 
 
 def test_a_decode_step_is_one_kernel_call_and_views():

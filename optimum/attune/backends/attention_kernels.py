@@ -47,7 +47,8 @@ class KernelBackend(Backend):
         """Return `out` [B, Tq, H, Dv] and `lse` [B, H, Tq], both new and contiguous.
 
         `lse` is the natural log of the softmax denominator, the sink included, in float32 (float64 for float64
-        inputs). It is +inf for a row with neither a key nor a sink, so that exp(score - lse) is 0 there.
+        inputs). A row with neither a key nor a sink gets a value at which exp(-inf - lse) is 0: +inf always
+        does, and in a call without sinks, where only this backend's own backward reads it, so does any finite one.
         """
         raise NotImplementedError
 

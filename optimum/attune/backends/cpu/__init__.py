@@ -69,13 +69,17 @@ class CpuBackend(KernelBackend):
         with torch._C._DisableAutocast():
             visibility = Visibility(problem)
             regions = plan.regions(visibility, d_out)
-            if _is_fusable(problem) and not needs_d_bias and (problem.bias is None or lse.amin() > -_COARSE_LSE):
+            if _is_fusable(problem) and not needs_d_bias and (problem.bias is None or not _is_coarse(lse)):
                 return *fused.backward(visibility, regions, out, lse, d_out), None
             return TiledAttention(visibility).backward(plan.cache_sized(visibility, regions), out, d_out, needs_d_bias)
 
 
 def _is_fusable(problem: AttentionProblem) -> bool:
     return fused.can_express(problem.q, problem.v, problem.scale, problem.softcap, problem.sinks, problem.dropout)
+
+
+def _is_coarse(lse: Tensor) -> bool:
+    return bool(((lse.abs() >= _COARSE_LSE) & lse.isfinite()).any())
 
 
 def _one_call_is_best(

@@ -19,6 +19,8 @@ VECTOR = 16
 # For tiles computed step by step: the scores per thread that stay in cache between steps, and the rows they span.
 CACHED_SCORES = 2**19
 STRIP_ROWS = 128
+# Bytes that are viewed as bool may spell True as any value but 0.
+_ZERO_OR_ONE = bytes([0] + [1] * 255)
 
 
 def regions(visibility: Visibility, d_out: Tensor | None = None) -> list[Tile]:
@@ -62,7 +64,7 @@ def _sequences(problem: AttentionProblem, d_out: Tensor | None) -> Iterator[Tile
     else:
         bounds = [min(max(bound, 0), k_len) for bound in problem.cu_seqlens.tolist()]
         spans = [(0, span, span) for span in itertools.starmap(slice, itertools.pairwise(bounds)) if size(span) > 0]
-    real = None if problem.key_mask is None else problem.key_mask.numpy().tobytes()
+    real = None if problem.key_mask is None else problem.key_mask.numpy().tobytes().translate(_ZERO_OR_ONE)
     for row, rows, keys in spans:
         holes = False
         if real is not None:
