@@ -72,6 +72,13 @@ def test_json_holds_both_tasks_and_progress_goes_to_stderr(cli, folder, device):
     assert "generation: round 2 of 2" in outcome.err
 
 
+def test_an_inexact_first_cosine_is_not_blamed_on_the_patch(cli, folder, monkeypatch):
+    errors, cos = iter([0.1]), torch.Tensor.cos
+    monkeypatch.setattr(torch.Tensor, "cos", lambda x: cos(x) + next(errors, 0.0))
+    assert cli("bench", folder, *QUICK).code == 0
+    assert next(errors, None) is None
+
+
 def test_the_text_output_and_default_sizes_that_fit_the_model(cli, folder):
     outcome = cli("bench", folder, "--dtype", "float32")
     assert outcome.code == 0

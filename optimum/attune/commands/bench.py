@@ -103,6 +103,7 @@ def _bench(args: Namespace, progress: _Progress) -> tuple[dict[str, Any], str]:
     if tokens.max() >= (vocabulary := len(stock.get_input_embeddings().weight)):
         raise UsageError(f"the tokenizer of {args.model} gives ids past the model's vocabulary of {vocabulary:,}")
     patched, report = measure.patched_twin(stock)
+    measure.settle(stock, tokens)
 
     tasks = {}
     for task in (RewardPair(tokens, sizes, device), Generation(tokens, sizes, device)):

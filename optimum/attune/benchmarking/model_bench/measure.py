@@ -59,6 +59,16 @@ def patched_twin(stock: Any) -> tuple[Any, Any]:
     return twin, patch(twin)
 
 
+@torch.no_grad()
+def settle(model: Any, tokens: torch.Tensor) -> None:
+    """One short forward whose result is dropped.
+
+    In a process's first threaded call of a function such as cos, MKL can compute one thread's share to only half
+    the digits. That error would be stock's, and would be reported as the patch's.
+    """
+    model.base_model(input_ids=tokens[None, :MIN_LENGTH].to(model.device), use_cache=False)
+
+
 def error_limit(quantity: str, dtype: torch.dtype) -> float:
     """Results agree when half of the dtype's digits do. Gradients have been through the model twice."""
     return torch.finfo(dtype).eps ** 0.5 * (2 if quantity == "gradients" else 1)
