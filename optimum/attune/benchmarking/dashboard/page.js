@@ -89,13 +89,14 @@ function glanceRow(view, rival, fullLead) {
   const reach = 50 * Math.min(leadOf(view, rival) / fullLead, 1);
   const bar = element("i", { style: `${ratio > 1 ? "left" : "right"}: 50%; width: ${reach}%` });
   const isUsual = rival === rivals.find((one) => one.role === "ours");
-  const remark = note(isUsual ? null : ` ${rival.name}`, isStale(view) ? "\u00a0†" : null);
+  const name = linkTo(view, view.task.name);
+  name.append(note(isUsual ? null : ` ${rival.name}`, isStale(view) ? "\u00a0†" : null));
   const against = element("span", { className: "note narrow" }, `against ${peer.name}`);
   const figures = (one) => `${one.name}: ${duration(one.median[last])}, ${bytes(one.memory[last])}`;
   return element(
     "tr",
     { title: `${figures(rival)}\n${figures(peer)}\nat ${view.setup.runs[last].label}` },
-    cell("", linkTo(view, view.task.name), remark, against),
+    cell("", name, against),
     cell("peer note wide", peer.name),
     cell(`bar ${verdict}`, element("div", { className: "track" }, bar)),
     cell(`ratio ${verdict}`, `${isUnsure ? "~" : ""}${times(ratio)}`),
