@@ -15,12 +15,14 @@ class _NotUnderstoodError(Exception):
     pass
 
 
+def _refuse(symbol: Any, /, *others: object) -> Any:
+    raise _NotUnderstoodError
+
+
 class _Symbol:
     """Refuses every operation that a subclass does not give a meaning."""
 
-    def _refuse(self, *others: object) -> Any:
-        raise _NotUnderstoodError
-
+    _refuse: Any = _refuse  # untyped, so that each override may have its own signature
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = __abs__ = __neg__ = __invert__ = _refuse
     __add__ = __sub__ = __mul__ = __floordiv__ = __mod__ = __and__ = __or__ = __getitem__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rfloordiv__ = __rand__ = __ror__ = new_zeros = _refuse
@@ -114,7 +116,7 @@ class _Index(_Symbol):
             return _Index("difference", self.table)
         raise _NotUnderstoodError
 
-    def __abs__(self) -> "_Index":  # type: ignore[override]
+    def __abs__(self) -> "_Index":
         if self.role == "difference" and self.shift == 0:
             return _Index("distance", self.table)
         raise _NotUnderstoodError
