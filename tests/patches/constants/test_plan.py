@@ -12,6 +12,7 @@ from torch import nn
 from optimum.attune.patches.constants import repair_constants
 
 TEMPLATE = """
+import types
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -24,6 +25,18 @@ def scaled(x, by):
 
 def age(module):
     module.table.add_(1)
+
+class Averager:
+    def __call__(self, module):
+        self.step(module)
+
+    @staticmethod
+    def step(module):
+        module.table.lerp_(module.linear.weight, 0.1)
+
+AVERAGER = Averager()
+utilities = types.ModuleType("utilities")
+utilities.advance = age
 
 class Layer(nn.Module):
     def __init__(self):
@@ -159,10 +172,32 @@ def test_any_write_or_escape_keeps_a_buffer_syncing(write):
         "self.layer.load_state_dict(callback.state_dict())",
         "self.layer.load_state_dict(x)",
         "callback(self.layer.table)",
+        "for buffer in self.buffers():\n    torch.mul(buffer, 0.9, out=buffer)",
+        "for buffer in self.buffers():\n    torch.distributed.all_reduce(buffer)",
+        "for child in self.children():\n    getattr(child, callback).add_(1)",
+        "Averager()(self.layer)",
+        "Averager.step(self.layer)",
+        "AVERAGER.step(self.layer)",
+        "utilities.advance(self.layer)",
     ],
 )
 def test_a_parent_can_make_a_buffer_state(write):
     assert not entry_for(make(USE, write)).applied
+
+
+class Decay:
+    def update(self, layer):
+        layer.table.mul_(0.9)
+
+
+def test_an_object_that_the_model_holds_can_make_a_buffer_state():
+    model = make(USE, "self.decay.update(self.layer)")
+    model.decay = Decay()
+    assert "written at test_plan.py" in entry_for(model).detail
+
+
+def test_a_collective_is_a_write_without_source_too():
+    assert not entry_for(make(USE + "torch.distributed.all_reduce(self.table)", has_source=False)).applied
 
 
 def test_a_wrapper_that_writes_takes_back_an_earlier_repair():

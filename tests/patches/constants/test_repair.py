@@ -308,6 +308,25 @@ def test_a_model_still_sees_its_own_constants(compiles):
     assert_repaired(torch.compile(model, fullgraph=True, backend="eager") if compiles else model, stock)
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("scale", torch.tensor(2.0))
+
+    def forward(self, x):
+        return self.linear(x) / self.scale
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_float_can_be_scripted():
+    model, x = Scaled(), torch.randn(2, 4)
+    expected = model(x)
+    repair_constants(model)
+    assert isinstance(model.scale, float)
+    assert_identical(torch.jit.script(model)(x), expected)
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_traces_with_torchscript():
     stock, model = stock_and_repaired("norm_factor")

@@ -17,6 +17,8 @@ from .source import ModelCode, Scope, Site, parent_of, tree_of, words_of
 
 _BY_STRING = ("getattr", "setattr", "delattr", "register_buffer", "get_buffer")
 _WHOLESALE = ("buffers", "named_buffers", "state_dict", "load_state_dict", "_buffers")
+# Ways to write to an argument that have no trailing underscore.
+_WRITING_WORDS = frozenset({"all_reduce", "broadcast", "inplace", "irecv", "out", "recv", "reduce"})
 _ANYTHING = ".*"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -32,8 +34,11 @@ def mentions(code: ModelCode, owner: nn.Module, name: str) -> Iterator[Site]:
             if pattern != name and not (_ANYTHING in pattern and re.fullmatch(pattern, name)):
                 continue
             target = scope.resolve(receiver)
-            # A computed name on an unknown object says nothing about this buffer.
-            if target is owner or (target is None and pattern != _ANYTHING):
+            # A computed name on an unknown object counts only where the result is written on the spot.
+            is_telling = pattern != _ANYTHING or (
+                isinstance(node, ast.Call) and _is_written(node) and owner in scope.module.modules()
+            )
+            if target is owner or (target is None and is_telling):
                 yield Site(scope, node, is_computed=pattern == _ANYTHING)
 
 
@@ -46,7 +51,7 @@ def wholesale_writers(code: ModelCode) -> Iterator[Scope]:
     """Functions that walk over buffers and write something, as a moving average of a teacher model does."""
     for scope in code.scopes(*_WHOLESALE):
         words = words_of(scope.function.__code__)
-        writes = "load_state_dict" in words or any(is_in_place(word) for word in words - {"requires_grad_"})
+        writes = "load_state_dict" in words or any(map(_writes, words - {"requires_grad_"}))
         if not code.is_set_up(scope) and (writes or scope.tree is None or any(map(_is_store, ast.walk(scope.tree)))):
             yield scope
 
@@ -55,7 +60,7 @@ def check_without_source(scope: Scope) -> None:
     """Accept a `forward` typed at a prompt if its bytecode writes nothing and calls no Python helper."""
     function = scope.function
     words = words_of(function.__code__)
-    writes = any(is_in_place(word) or word in ("out", "inplace", *_BY_STRING) or "_norm" in word for word in words)
+    writes = any(_writes(word) or word in _BY_STRING or "_norm" in word for word in words)
     helpers = [function.__globals__.get(word) or vars(type(scope.module)).get(word) for word in words]
     if (
         scope.name != "forward"
@@ -114,6 +119,10 @@ def _pattern(node: ast.AST) -> str:
 
 def _called_name(call: ast.Call) -> str | None:
     return getattr(call.func, "attr", getattr(call.func, "id", None))
+
+
+def _writes(word: str) -> bool:
+    return is_in_place(word) or word in _WRITING_WORDS
 
 
 def _is_store(node: ast.AST) -> bool:

@@ -8,7 +8,7 @@ import linecache
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ _PLUMBING = (
 )
 # Helpers are followed into neither: what they do with an argument is known from its signature.
 _LIBRARIES = ("torch.", *(f"{name}." for name in sys.stdlib_module_names if name != "__main__"))
+_NO_HELPER_OBJECTS = (*_LIBRARIES, *_PLUMBING, "transformers.")
 _SET_UP = frozenset(
     {
         "__init__",
@@ -160,7 +161,7 @@ class ModelCode:
                 self._attribute_names.setdefault(child, []).append(name)
             if type(module) not in by_class:
                 by_class[type(module)] = self._read_class(type(module))
-            for key in {*by_class[type(module)], *_instance_functions(module)}:
+            for key in {*by_class[type(module)], *_instance_functions(module, by_class[type(module)])}:
                 self._modules_by_function.setdefault(key, []).append(module)
         self._functions = sorted(
             self._modules_by_function, key=lambda key: (key[0].__code__.co_filename, key[0].__code__.co_firstlineno)
@@ -241,14 +242,37 @@ def _collect(value: object, is_method: bool, found: dict[FunctionType, bool]) ->
             helper = value.__globals__.get(word)
             if isinstance(helper, FunctionType) and not is_library(helper):
                 _collect(helper, False, found)
+            elif _is_helper_object(helper):
+                _collect_members(helper, words_of(value.__code__), found)
 
 
-def _instance_functions(module: nn.Module) -> list[tuple[FunctionType, bool]]:
+def _is_helper_object(value: object) -> bool:
+    """Whether this is a class, an object or a Python module of the user's, whose functions may be handed a layer."""
+    if isinstance(value, ModuleType):
+        return not f"{value.__name__}.".startswith(_NO_HELPER_OBJECTS)
+    cls = value if isinstance(value, type) else type(value)
+    return not _is_from(cls, _NO_HELPER_OBJECTS) and not issubclass(cls, nn.Module)
+
+
+def _collect_members(holder: object, words: Iterable[str], found: dict[FunctionType, bool]) -> None:
+    """Add the functions of `holder` that `words` name, and those that they name in turn."""
+    for word in (*words, "__call__"):
+        member = inspect.getattr_static(holder, word, None)
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if isinstance(function, FunctionType) and function not in found and not _is_from(function, _NO_HELPER_OBJECTS):
+            _collect(function, False, found)
+            found.setdefault(function, False)
+            _collect_members(holder, words_of(function.__code__), found)
+
+
+def _instance_functions(module: nn.Module, methods: list[tuple[FunctionType, bool]]) -> list[tuple[FunctionType, bool]]:
     found: dict[FunctionType, bool] = {}
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     for value in vars(module).values():
         if callable(value):
             _collect(value, getattr(value, "__self__", None) is module, found)
+        if _is_helper_object(value):
+            _collect_members(value, {word for method, _ in methods for word in words_of(method.__code__)}, found)
     for hook in (hook for table in hooks for hook in table.values()):
         for member in (hook, *vars(type(hook)).values()):
             _collect(member, False, found)

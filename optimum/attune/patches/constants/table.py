@@ -94,6 +94,9 @@ class BufferTable(dict):
         if caller.f_back is None or caller.f_back.f_code is not nn.Module._named_members.__code__:
             if caller.f_code.co_name == "_apply":
                 self._at_last_broadcast = None
+            elif caller.f_globals.get("__name__") == "torch.jit._recursive":  # scripting reads each as a tensor
+                for name in self.constants:
+                    self.drop_float(name)
             return super().items()
         asker = _asker(caller.f_back)
         if asker is Asker.MOVER:
