@@ -252,3 +252,19 @@ def test_outputs_with_more_than_2_to_the_31_elements(target):
     assert_accurate(last, arguments | {name: arguments[name][-1:] for name in "qkv"}, d_out[-1:])
     del arguments, d_out
     torch.cuda.empty_cache()
+
+
+@on_targets(lambda target: target.backend != "sdpa")
+def test_queries_far_before_the_first_key_read_nothing(target):
+    case = Case(padding=("left", "right"), causal=True, q_len=200, k_len=30)
+    arguments, d_out = case.build(target.device, torch.float32)
+    for name, junk in (("k", math.nan), ("v", math.nan), ("key_mask", True)):
+        x = arguments[name]
+        arguments[name] = torch.cat([x.new_full((8, *x.shape[1:]), junk), x])[8:]
+    assert_conforms(target.attention, arguments, d_out)
+
+
+@on_targets()
+def test_a_scale_too_small_for_float32_gives_even_weights(target):
+    arguments, _ = Case(causal=True, q_len=20, backward=False).build(target.device, usual_dtype(target))
+    assert torch.equal(target.attention(**arguments | {"scale": 1e-50}), target.attention(**arguments | {"scale": 0.0}))

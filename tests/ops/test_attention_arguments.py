@@ -54,6 +54,8 @@ BAD = [
     ("dropout", 1.1, ValueError, "between 0 and 1"),
     ("dropout", math.nan, ValueError, "finite"),
     ("softcap", 0.0, ValueError, "positive"),
+    ("softcap", 1e-50, ValueError, "from 1e-6"),
+    ("softcap", 3e38, ValueError, "to 1e30"),
     ("softcap", -1.0, ValueError, "positive"),
     ("softcap", math.inf, ValueError, "finite"),
     ("softcap", torch.tensor(30.0), TypeError, "not a tensor"),

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .base import Backend
+from .base import Backend, Call
 
 # Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
 SHORT_QUERY = 16
+_SMALLEST_SCALE = 1e-30  # Much below this, a scale is 0 in float32.
 
 
 class AttentionProblem(NamedTuple):
@@ -32,9 +33,9 @@ class AttentionProblem(NamedTuple):
 
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     """The same scores from a scale above 0, for kernels that mask, or take a row's maximum, before they scale."""
-    if scale > 0:
+    if scale > _SMALLEST_SCALE:
         return q, scale
-    return (-q, -scale) if scale < 0 else (q * 0.0, 1.0)
+    return (-q, -scale) if scale < -_SMALLEST_SCALE else (q * scale, 1.0)
 
 
 class KernelBackend(Backend):
@@ -42,6 +43,9 @@ class KernelBackend(Backend):
 
     def __init__(self) -> None:
         _owners[self.name] = self
+
+    def reasons(self, call: Call) -> list[str]:
+        return ["torch.func and forward-mode derivatives cannot cross it"] if "transformed" in call.features else []
 
     def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         """Return `out` [B, Tq, H, Dv] and `lse` [B, H, Tq], both new and contiguous.
@@ -93,10 +97,7 @@ def _unobserved(*tensors: Tensor) -> bool:
     """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return False
-    for x in tensors:
-        if type(x) is not Tensor or x.is_meta:
-            return False
-    return not torch._C._are_functorch_transforms_active() and torch.autograd.forward_ad._current_level < 0
+    return all([type(x) is Tensor and not x.is_meta for x in tensors])  # noqa: C419  (a generator is slower)
 
 
 _owners: dict[str, KernelBackend] = {}
@@ -182,7 +183,7 @@ class _DirectAttention(torch.autograd.Function):
         return None, None, *_gradients(ctx, d_out, *ctx.needs_input_grad[5:])
 
 
-# `Function.apply` without its Python half, which only serves the transforms that `_unobserved` rules out.
+# `Function.apply` without its Python half, which only serves the transforms that `reasons` rules out.
 _apply_directly = super(torch.autograd.Function, _DirectAttention).apply
 
 

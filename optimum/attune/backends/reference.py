@@ -12,7 +12,7 @@ class ReferenceBackend(Backend):
     name = "reference"
 
     def priority(self, call: Call) -> int | None:
-        return None
+        return 0 if "transformed" in call.features else None
 
     def attention(
         self,

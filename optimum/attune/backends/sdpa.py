@@ -26,6 +26,8 @@ class SdpaBackend(Backend):
         reasons += [f"does not take {feature}" for feature in _UNSUPPORTED if feature in call.features]
         if {"causal", "unequal_lengths"} <= call.features:
             reasons.append("aligns causal attention at the first key, so it needs as many queries as keys")
+        if "transformed" in call.features:
+            reasons.append("does not run under torch.func or forward-mode derivatives")
         if "huge" in call.features:
             reasons.append("does not take more than 65,535 batch rows or heads, or 2**31 elements")
         return reasons

@@ -5,6 +5,7 @@ import operator
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..backends import registry
@@ -97,8 +98,8 @@ def _attention(
     dropout = finite_float("dropout", dropout)
     if not 0.0 <= dropout <= 1.0:
         raise ValueError(f"dropout must be between 0 and 1, got {dropout}")
-    if softcap is not None and (softcap := finite_float("softcap", softcap)) <= 0.0:
-        raise ValueError(f"softcap must be positive, got {softcap}")
+    if softcap is not None and not 1e-6 <= (softcap := finite_float("softcap", softcap)) <= 1e30:
+        raise ValueError(f"softcap must be positive, from 1e-6 to 1e30, got {softcap}")
     if window is not None:
         window = _checked_window(window, q_len, k_len)
     if key_mask is not None:
@@ -143,6 +144,7 @@ def _attention(
         "large" if statically_known_true((q_size >= LARGE) | (k_size >= LARGE)) else "",
         "huge" if batch > 65_535 or heads > 65_535 or q_size >= 2**31 or k_size >= 2**31 else "",
         "backward" if trains else "",
+        "transformed" if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 else "",
         "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
     )
     chosen = registry.select(("attention", device, q.dtype, head_dim, value_dim), features, backend)

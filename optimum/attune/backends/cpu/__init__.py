@@ -21,7 +21,7 @@ class CpuBackend(KernelBackend):
     name = "cpu"
 
     def reasons(self, call: Call) -> list[str]:
-        return wrong_device(call, "cpu")
+        return wrong_device(call, "cpu") + super().reasons(call)
 
     def priority(self, call: Call) -> int | None:
         return 50

@@ -27,7 +27,7 @@ class TritonBackend(KernelBackend):
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
         if max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
-        return reasons
+        return reasons + super().reasons(call)
 
     def priority(self, call: Call) -> int | None:
         return None if _interpreting() else 50

@@ -51,7 +51,7 @@ def band(first, last, length, behind, ahead, BOUNDED_BEHIND: tl.constexpr, BOUND
         lo = tl.maximum(first - behind, 0)
         full_lo = last - behind
     if BOUNDED_AHEAD:
-        hi = tl.minimum(last + ahead, length - 1) + 1
+        hi = tl.maximum(tl.minimum(last + ahead, length - 1) + 1, 0)
         full_hi = first + ahead + 1
     return lo, hi, full_lo, full_hi
 

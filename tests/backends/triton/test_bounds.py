@@ -1,0 +1,84 @@
+"""Every address that a kernel touches lies inside one of its arguments. Triton's interpreter shows them all."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
+
+from optimum.attune.backends.attention_kernels import AttentionProblem  # noqa: E402
+from optimum.attune.backends.triton import launching  # noqa: E402
+from optimum.attune.backends.triton.attention import launchers  # noqa: E402
+
+pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="needs Triton's interpreter")
+
+
+@pytest.fixture
+def accesses(monkeypatch):
+    """Refuses a stray access before it happens. Holds the number of addresses in each one that it let through."""
+    extents, checked = [], []
+    launch = launching.Launcher.__call__
+
+    def noting_extents(launcher, *arguments):
+        tensors = [it for it in arguments if isinstance(it, torch.Tensor)]
+        extents[:] = [(it.data_ptr(), it.data_ptr() + it.nbytes) for it in tensors]
+        launch(launcher, *arguments)
+
+    def guard(name, pointers_at, mask_at):
+        access = getattr(InterpreterBuilder, name)
+
+        def guarded(builder, *arguments):
+            pointers, mask = arguments[pointers_at].data, arguments[mask_at].data
+            used = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)]
+            assert not used.size or any(start <= used.min() and used.max() < end for start, end in extents), name
+            checked.append(used.size)
+            return access(builder, *arguments)
+
+        monkeypatch.setattr(InterpreterBuilder, name, guarded)
+
+    monkeypatch.setattr(launching.Launcher, "__call__", noting_extents)
+    guard("create_masked_load", 0, 1)
+    guard("create_masked_store", 0, 2)
+    guard("create_atomic_rmw", 1, 3)
+    return checked
+
+
+def _random_problem(draw):
+    def sometimes(value):
+        return value if draw.random() < 0.5 else None
+
+    q_len, k_len = draw.choice([(200, 5), (3, 2100), (1, 1), (70, 130), (97, 97), (97, 97)])
+    packed = q_len == k_len
+    # As no host check would let through: a replayed CUDA graph may hold anything.
+    bounds = torch.tensor([draw.choice([-7, 0, 5, 64, k_len, k_len + 9, 2**31 - 1]) for _ in range(4)])
+    bias_shape = [draw.choice([1, size]) for size in (1, 2, q_len, k_len)]
+    dropout = sometimes(0.2)
+    return AttentionProblem(
+        q=torch.randn(1, q_len, 2, 12),
+        k=torch.randn(1, k_len, 1, 12),
+        v=torch.randn(1, k_len, 1, 20),
+        sinks=sometimes(torch.randn(2)),
+        bias=sometimes(torch.randn(bias_shape)),
+        key_mask=sometimes(torch.rand(1, k_len) < draw.choice([0.0, 0.5, 1.0])),
+        cu_seqlens=bounds if packed else None,
+        seed=dropout and torch.tensor([1]),
+        causal=draw.random() < 0.5,
+        scale=0.3,
+        window=sometimes(draw.choice([1, 40, 2060])),
+        softcap=None,
+        dropout=dropout or 0.0,
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Malformed boundaries leave some results unwritten.
+@pytest.mark.parametrize("seed", range(16))
+def test_no_access_leaves_the_tensors(accesses, seed):
+    problem = _random_problem(random.Random(seed))
+    out, lse = launchers.forward(problem)
+    if problem.k.shape[1] < 1000:
+        launchers.backward(problem, out, lse, out, needs_d_bias=problem.bias is not None)
+    assert accesses
