@@ -64,7 +64,7 @@ dashboard: $(HAS_PACKAGE) ## Write the recorded results as one HTML page
 
 dashboard-picture: dashboard ## Write the README's picture of that page; needs Chromium
 	$(CHROMIUM) --headless --disable-gpu --disable-background-networking --disable-lcd-text --hide-scrollbars \
-		$(if $(filter 0,$(shell id -u)),--no-sandbox) --virtual-time-budget=3000 --window-size=1280,900 \
+		$(if $(filter 0,$(shell id -u)),--no-sandbox) --virtual-time-budget=3000 --window-size=1280,1150 \
 		--screenshot=$(PICTURE) 'file://$(abspath $(PAGE))#$(VIEW)'
 
 ifneq ($(VENV),)

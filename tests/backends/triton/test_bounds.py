@@ -47,11 +47,12 @@ def accesses(monkeypatch):
     return checked
 
 
-def _random_problem(draw):
-    def sometimes(value):
-        return value if draw.random() < 0.5 else None
+def _random_problem(q_len, k_len, share_of_options):
+    draw = random.Random(f"{q_len} {k_len} {share_of_options}")
 
-    q_len, k_len = draw.choice([(200, 5), (3, 2100), (1, 1), (70, 130), (97, 97), (97, 97)])
+    def sometimes(value):
+        return value if draw.random() < share_of_options else None
+
     packed = q_len == k_len
     # As no host check would let through: a replayed CUDA graph may hold anything.
     bounds = torch.tensor([draw.choice([-7, 0, 5, 64, k_len, k_len + 9, 2**31 - 1]) for _ in range(4)])
@@ -66,7 +67,7 @@ def _random_problem(draw):
         key_mask=sometimes(torch.rand(1, k_len) < draw.choice([0.0, 0.5, 1.0])),
         cu_seqlens=bounds if packed else None,
         seed=dropout and torch.tensor([1]),
-        causal=draw.random() < 0.5,
+        causal=bool(sometimes(True)),
         scale=0.3,
         window=sometimes(draw.choice([1, 40, 2060])),
         softcap=None,
@@ -75,9 +76,10 @@ def _random_problem(draw):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Malformed boundaries leave some results unwritten.
-@pytest.mark.parametrize("seed", range(16))
-def test_no_access_leaves_the_tensors(accesses, seed):
-    problem = _random_problem(random.Random(seed))
+@pytest.mark.parametrize("share_of_options", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("q_len", "k_len"), [(200, 5), (3, 2100), (1, 1), (70, 130), (97, 97)])
+def test_no_access_leaves_the_tensors(accesses, q_len, k_len, share_of_options):
+    problem = _random_problem(q_len, k_len, share_of_options)
     out, lse = launchers.forward(problem)
     if problem.k.shape[1] < 1000:
         launchers.backward(problem, out, lse, out, needs_d_bias=problem.bias is not None)

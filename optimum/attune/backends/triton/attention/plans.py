@@ -49,6 +49,14 @@ class Plan(NamedTuple):
     d_kv_and_bias: Step
 
 
+def _precision(kind: Kind) -> str:
+    if kind.dtype != torch.float32 or kind.tf32:
+        return "tf32"  # Half precision ignores it.
+    # Three TF32 products carry float32's precision on the matrix units. They hold each operand twice, for which the
+    # widest heads leave no room in shared memory.
+    return "tf32x3" if max(kind.head_dim, kind.value_dim) <= 128 else "ieee"
+
+
 @functools.cache
 def plan_for(fields: tuple) -> Plan:
     """`fields` are those of `Kind`, as a plain tuple, which is quicker to build."""
@@ -63,8 +71,7 @@ def plan_for(fields: tuple) -> Plan:
         block_dv=block_dv,
         align=math.gcd(kind.head_dim, kind.value_dim, 16 // item_bytes),
         group=kind.group,
-        # Three TF32 products carry float32's precision on the matrix units, as in torch's own float32 attention.
-        precision="tf32x3" if item_bytes == 4 and not kind.tf32 else "tf32",
+        precision=_precision(kind),
         causal=kind.causal,
         window=kind.window,
         key_mask=kind.key_mask,
