@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import subprocess
 import sys
 
@@ -38,7 +39,9 @@ RUN = Run(
 def test_reads_what_pytest_benchmark_writes_for_another_project(tmp_path):
     (tmp_path / "test_sum.py").write_text("def test_sum(benchmark):\n    benchmark.pedantic(sum, ([1, 2],), rounds=5)")
     command = [sys.executable, "-m", "pytest", "-q", "--benchmark-json=out.json"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    # pytest-benchmark switches itself off where it finds xdist's variables.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
     stats = json.loads((tmp_path / "out.json").read_text())["benchmarks"][0]["stats"]
     run = load_run(tmp_path / "out.json")
     (benchmark,) = run.benchmarks

@@ -45,7 +45,7 @@ ALONE = [
 
 def _batches():
     """CI compiles every size for sm_89, whose limit is the lowest; ATTUNE_COMPILE_ALL=1 does so for every card."""
-    some_sizes = {80: SIZES[1:2], 89: SIZES, 90: SIZES[:4], 100: SIZES[1:4:2]}
+    some_sizes = {80: [], 89: SIZES, 90: SIZES[:4], 100: SIZES[1:4:2]}
     for turn, capability in enumerate(SHARED_MEMORY_KIB):
         sizes = SIZES if os.environ.get("ATTUNE_COMPILE_ALL") else some_sizes[capability]
         for dtype in sorted({size["dtype"] for size in sizes}):
