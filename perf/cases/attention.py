@@ -70,7 +70,9 @@ def _both_passes(
 ) -> Iterator[Case]:
     """The forward alone is the training forward, which keeps what the backward needs and shares its kernels."""
     title = f"{kind} B{shape.batch} T{shape.length} D{shape.head_dim}"
-    case = partial(Case, "attention", device_type=device_type, timing={"seconds": 1.0})
+    # On a CPU the dense rivals are within a few percent of each other, which 8 rounds cannot resolve.
+    rounds = {"min_rounds": 60, "max_rounds": 60} if (kind, device_type) == ("dense", "cpu") else {}
+    case = partial(Case, "attention", device_type=device_type, timing={"seconds": 1.0, **rounds})
     yield case(f"{title} forward+backward", rivals=partial(rivals, shape, ways, True), gated=gated, compiled=compiled)
     yield case(f"{title} forward", rivals=partial(rivals, shape, ways, False))
 
