@@ -169,6 +169,7 @@ def _figures(task: dict[str, Any]) -> Group:
         "speed      ",
         (f"{task['speedup']:.2f}x stock", f"bold {colour}"),
         (f"  ({min(ratios):.2f} to {max(ratios):.2f} over {len(ratios)} round{'s' * (len(ratios) > 1)})", "dim"),
+        "" if colour else "  within noise; more --rounds will tell",
     )
     return Group(figures, "", speed)
 
