@@ -24,9 +24,21 @@ class Target(NamedTuple):
         return [pytest.mark.gpu] if self.device == "cuda" else []
 
     def attention(self, *tensors, **options):
+        return self._run(ops.attention, tensors, options)
+
+    def wkv4(self, *tensors, **options):
+        return self._run(ops.wkv4, tensors, options)
+
+    def wkv6(self, *tensors, **options):
+        return self._run(ops.wkv6, tensors, options)
+
+    def gsa(self, *tensors, **options):
+        return self._run(ops.gsa, tensors, options)
+
+    def _run(self, operation, tensors, options):
         """Run on this backend, or skip the test with the registry's reasons."""
         try:
-            return ops.attention(*tensors, **options, backend=self.backend)
+            return operation(*tensors, **options, backend=self.backend)
         except BackendError as error:
             if "cannot run" not in str(error):
                 raise
