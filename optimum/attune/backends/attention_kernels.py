@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .base import Backend, Call
+from .observers import unobserved
 
 # Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
 SHORT_QUERY = 16
@@ -42,6 +43,7 @@ class KernelBackend(Backend):
     """A backend whose attention is a pair of kernels that keep only the output and one number per row."""
 
     def __init__(self) -> None:
+        super().__init__()
         _owners[self.name] = self
 
     def reasons(self, call: Call) -> list[str]:
@@ -83,21 +85,11 @@ class KernelBackend(Backend):
         problem = AttentionProblem(
             q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
         )
-        if not _unobserved(q, k, v):
+        if not unobserved(q, k, v):
             return _forward_op(self.name, *problem)[0]
         if torch.is_grad_enabled():
             return _apply_directly(self, problem, q, k, v, sinks, bias)
         return self.attention_forward(problem)[0]
-
-
-def _unobserved(*tensors: Tensor) -> bool:
-    """Whether no compiler, tracer, dispatch mode or tensor subclass needs to see the call as an operation.
-
-    If so the kernels are called directly: two trips through the dispatcher cost as much as a small attention.
-    """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-        return False
-    return all([type(x) is Tensor and not x.is_meta for x in tensors])  # noqa: C419  (a generator is slower)
 
 
 _owners: dict[str, KernelBackend] = {}
@@ -155,7 +147,7 @@ def _gradients(ctx: Any, d_out: Tensor, needs_d_sinks: bool, needs_d_bias: bool)
     """The gradients of q, k, v, sinks and bias."""
     out, lse, *tensors = ctx.saved_tensors
     problem = AttentionProblem(*tensors, *ctx.options)
-    if _unobserved(d_out, out) and not torch.is_grad_enabled():
+    if unobserved(d_out, out) and not torch.is_grad_enabled():
         d_q, d_k, d_v, d_bias = _owners[ctx.backend].attention_backward(problem, out, lse, d_out, needs_d_bias)
     else:
         d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .base import Backend, Call
+from .reference_recurrences import ReferenceRecurrences
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(ReferenceRecurrences, Backend):
     name = "reference"
 
     def priority(self, call: Call) -> int | None:

@@ -5,15 +5,13 @@ import operator
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..backends import registry
 from ..backends.attention_kernels import SHORT_QUERY
-from ._checks import FLOAT_DTYPES, check_tensor, finite_float
+from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
 from ._packing import checked_cu_seqlens
 
-MAX_LENGTH = 2**30
 ROUND_LENGTH = 128
 LARGE = 2**24
 
@@ -60,7 +58,7 @@ def attention(
     device = q.device
     check_tensor("k", k, FLOAT_DTYPES, device)
     check_tensor("v", v, FLOAT_DTYPES, device)
-    if torch._C._is_any_autocast_enabled() and _autocast_is_on(device_type := device.type):
+    if autocast_is_on(device_type := device.type):
         dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
         with torch.autocast(device_type, enabled=False):
@@ -68,10 +66,6 @@ def attention(
                 q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend
             )
     return _attention(q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend)
-
-
-def _autocast_is_on(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _attention(
@@ -144,7 +138,7 @@ def _attention(
         "large" if statically_known_true((q_size >= LARGE) | (k_size >= LARGE)) else "",
         "huge" if batch > 65_535 or heads > 65_535 or q_size >= 2**31 or k_size >= 2**31 else "",
         "backward" if trains else "",
-        "transformed" if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 else "",
+        "transformed" if is_transformed() else "",
         "deterministic" if torch.are_deterministic_algorithms_enabled() else "",
     )
     chosen = registry.select(("attention", device, q.dtype, head_dim, value_dim), features, backend)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+MAX_LENGTH = 2**30
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, numbers.Real, torch.SymFloat)
 _LARGEST = torch.finfo(torch.float32).max  # Kernels take scalars as float32.
@@ -32,3 +34,14 @@ def finite_float(name: str, value: Any) -> float:
     if not -_LARGEST <= value <= _LARGEST:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return torch.sym_float(value)
+
+
+def autocast_is_on(device_type: str) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -1,0 +1,218 @@
+"""Turns a recurrence's forward and backward kernels into `torch.library` operations that compilers can cross."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .observers import unobserved
+
+EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
+Tensors = tuple[Tensor, ...]
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Recurrence(NamedTuple):
+    """One call's arguments, checked and with no empty axis. Tensors may have any strides."""
+
+    operation: str
+    inputs: Tensors  # the operation's positional arguments
+    state: Tensors  # the parts of the initial state, in `state_dtype`; none if it is not given
+    key_mask: Tensor | None  # bool [B, T]
+    cu_seqlens: Tensor | None  # int32 or int64 [N + 1]
+    scale: float
+    output_final_state: bool
+    trains: bool  # whether a backward pass may follow
+
+    @property
+    def sequences(self) -> int:
+        return self.inputs[0].shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    def empty_out(self) -> Tensor:
+        first = self.inputs[0]
+        return first.new_empty(first.shape if first.ndim == 3 else (*first.shape[:3], self.inputs[2].shape[3]))
+
+    def empty_state(self) -> Tensors:
+        """Room for a state, or for its gradient."""
+        first, second, third, fourth = self.inputs[:4]
+        if self.operation == "wkv4":
+            shapes: Sequence[Sequence[int]] = [first.shape[2:]] * 3
+        elif self.operation == "wkv6":
+            shapes = [(*first.shape[2:], third.shape[3])]
+        else:
+            shapes = [(*second.shape[2:], fourth.shape[3]), (*fourth.shape[2:], third.shape[3])]
+        sequences, dtype = self.sequences, state_dtype(first.dtype)
+        return tuple([first.new_empty(sequences, *shape, dtype=dtype) for shape in shapes])
+
+
+class Kernels(Protocol):
+    """One recurrence on one backend; a module will do. Every tensor that they return is new and contiguous."""
+
+    def empty_kept(self, call: Recurrence) -> Tensors:
+        """Room for what `forward` keeps when the call trains. Sizes may be symbolic, and tensors have no values."""
+
+    def forward(self, call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
+        """Return the output, the final state's parts if the call asks, and what is kept if it trains."""
+
+    def backward(self, call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
+        """Return the gradients of `call.inputs + call.state`, each in its dtype. `d_final` has every part or none."""
+
+
+class RecurrenceKernels:
+    """For a backend whose recurrences are pairs of kernels."""
+
+    name: str
+
+    def __init__(self) -> None:
+        super().__init__()
+        _owners[self.name] = self
+
+    def kernels(self, operation: str) -> Kernels:
+        raise NotImplementedError
+
+    def wkv4(
+        self, *inputs: Tensor, initial_state: Tensors | None, output_final_state: bool, cu_seqlens: Tensor | None,
+        key_mask: Tensor | None,
+    ) -> tuple[Tensor, Tensors | None]:  # fmt: skip
+        results = self._run("wkv4", inputs, initial_state or (), key_mask, cu_seqlens, 1.0, output_final_state)
+        return results[0], tuple(results[1:4]) if output_final_state else None
+
+    def wkv6(
+        self, *inputs: Tensor, scale: float, initial_state: Tensor | None, output_final_state: bool,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        state = () if initial_state is None else (initial_state,)
+        results = self._run("wkv6", inputs, state, None, cu_seqlens, scale, output_final_state)
+        return results[0], results[1] if output_final_state else None
+
+    def gsa(
+        self, *inputs: Tensor, scale: float, initial_state: Tensors | None, output_final_state: bool,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensors | None]:  # fmt: skip
+        results = self._run("gsa", inputs, initial_state or (), None, cu_seqlens, scale, output_final_state)
+        return results[0], tuple(results[1:3]) if output_final_state else None
+
+    def _run(self, operation: str, inputs: Tensors, state: Tensors, *options: Any) -> Sequence[Tensor]:
+        """The output, then the final state's parts."""
+        tensors = inputs + state
+        trains = torch.is_grad_enabled() and any([x.requires_grad for x in tensors])  # noqa: C419
+        if not unobserved(*tensors):
+            return _forward_op(self.name, operation, list(inputs), list(state), *options, trains)
+        call = Recurrence._make((operation, inputs, state, *options, trains))
+        if trains:
+            return _apply_directly(self, call, *tensors)
+        out, final, _ = self.kernels(operation).forward(call)
+        return out, *final
+
+
+_owners: dict[str, RecurrenceKernels] = {}
+_STATE_PARTS = {"wkv4": 3, "wkv6": 1, "gsa": 2}
+_CALL_SCHEMA = (
+    "str operation, Tensor[] inputs, Tensor[] state, Tensor? key_mask, Tensor? cu_seqlens, float scale, "
+    "bool output_final_state, bool trains"
+)
+torch.library.define("attune::recurrence_forward", f"(str backend, {_CALL_SCHEMA}) -> Tensor[]")
+torch.library.define(
+    "attune::recurrence_backward",
+    f"(str backend, Tensor[] kept, Tensor d_out, Tensor[] d_final, {_CALL_SCHEMA}) -> Tensor[]",
+)
+_forward_op = torch.ops.attune.recurrence_forward.default
+_backward_op = torch.ops.attune.recurrence_backward.default
+
+
+def _call(operation: str, inputs: Sequence[Tensor], state: Sequence[Tensor], *options: Any) -> Recurrence:
+    return Recurrence(operation, tuple(inputs), tuple(state), *options)
+
+
+@torch.library.impl("attune::recurrence_forward", "default")
+def _forward(backend: str, *fields: Any) -> list[Tensor]:
+    call = _call(*fields)
+    out, final, kept = _owners[backend].kernels(call.operation).forward(call)
+    return [out, *final, *kept]
+
+
+@torch.library.register_fake("attune::recurrence_forward")
+def _forward_shapes(backend: str, *fields: Any) -> list[Tensor]:
+    call = _call(*fields)
+    final = call.empty_state() if call.output_final_state else ()
+    kept = _owners[backend].kernels(call.operation).empty_kept(call) if call.trains else ()
+    return [call.empty_out(), *final, *kept]
+
+
+@torch.library.impl("attune::recurrence_backward", "default")
+def _backward(backend: str, kept: list[Tensor], d_out: Tensor, d_final: list[Tensor], *fields: Any) -> list[Tensor]:
+    call = _call(*fields)
+    return list(_owners[backend].kernels(call.operation).backward(call, tuple(kept), d_out, tuple(d_final)))
+
+
+@torch.library.register_fake("attune::recurrence_backward")
+def _backward_shapes(
+    backend: str, kept: list[Tensor], d_out: Tensor, d_final: list[Tensor], *fields: Any
+) -> list[Tensor]:
+    call = _call(*fields)
+    return [x.new_empty(x.shape) for x in call.inputs + call.state]
+
+
+def _save(ctx: Any, backend: str, call: Recurrence, kept: Sequence[Tensor]) -> None:
+    ctx.backend, ctx.operation, ctx.options = backend, call.operation, call[5:]
+    ctx.ends = len(call.inputs), len(call.inputs) + len(call.state)
+    ctx.save_for_backward(call.key_mask, call.cu_seqlens, *call.inputs, *call.state, *kept)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    """The gradients of the inputs and the initial state, from those of the output and the final state."""
+    key_mask, cu_seqlens, *saved = ctx.saved_tensors
+    inputs_end, state_end = ctx.ends
+    call = _call(ctx.operation, saved[:inputs_end], saved[inputs_end:state_end], key_mask, cu_seqlens, *ctx.options)
+    kept = tuple(saved[state_end:])
+    d_out = call.empty_out().zero_() if d_results[0] is None else d_results[0]
+    given = d_results[1 : 1 + _STATE_PARTS[call.operation]] if call.output_final_state else ()
+    d_final: Tensors = ()
+    if any(part is not None for part in given):
+        pairs = zip(given, call.empty_state(), strict=True)
+        d_final = tuple(empty.zero_() if part is None else part for part, empty in pairs)
+    if unobserved(d_out, *d_final, *saved) and not torch.is_grad_enabled():
+        return _owners[ctx.backend].kernels(call.operation).backward(call, kept, d_out, d_final)
+    fields = (call.operation, list(call.inputs), list(call.state), *call[3:])
+    return _backward_op(ctx.backend, list(kept), d_out, list(d_final), *fields)
+
+
+class _DirectRecurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: RecurrenceKernels, call: Recurrence, *differentiable: Tensor) -> Tensors:
+        out, final, kept = backend.kernels(call.operation).forward(call)
+        _save(ctx, backend.name, call, kept)
+        return out, *final
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, d_results)
+
+
+# `Function.apply` without its Python half, which only serves the transforms that `reasons` rules out.
+_apply_directly = super(torch.autograd.Function, _DirectRecurrence).apply
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    call = _call(*inputs[1:])
+    kept = output[1 + _STATE_PARTS[call.operation] * call.output_final_state :]
+    _save(ctx, inputs[0], call, kept)
+    ctx.mark_non_differentiable(*kept)
+
+
+def _gradients_of_op(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
+    found = list(_gradients(ctx, d_results))
+    return None, None, found[: ctx.ends[0]], found[ctx.ends[0] :], None, None, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("the recurrences' kernels have no second derivative; backend='reference' has one")
+
+
+torch.library.register_autograd("attune::recurrence_forward", _gradients_of_op, setup_context=_save_for_op)
+torch.library.register_autograd("attune::recurrence_backward", _refuse_second_derivative)
