@@ -13,3 +13,8 @@ def can_read(tensor: torch.Tensor) -> bool:
     if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def integer_limit(device: torch.device) -> int:
+    """A bound below which the device's int64 is exact. Gaudi's lazy mode computes it as int32."""
+    return 2**31 - 1 if device.type == "hpu" else 2**62
