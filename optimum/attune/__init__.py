@@ -11,6 +11,12 @@ from .models.auto import (
     AutoModelForSequenceClassification,
     AutoModelForSpeechSeq2Seq,
 )
+from .models.gsa.config import GSAConfig
+from .models.gsa.model import GSAForCausalLM, GSAForSequenceClassification, GSAModel
+from .models.registration import register_models as _register_models
+from .models.rwkv6.config import Rwkv6Config
+from .models.rwkv6.model import Rwkv6ForCausalLM, Rwkv6ForSequenceClassification, Rwkv6Model
+from .models.rwkv6.tokenizer import Rwkv6Tokenizer
 from .patches.attention import register_names as _register_names
 from .patches.walker import patch, unpatch
 
@@ -24,6 +30,15 @@ __all__ = [
     "Backend",
     "BackendError",
     "Call",
+    "GSAConfig",
+    "GSAForCausalLM",
+    "GSAForSequenceClassification",
+    "GSAModel",
+    "Rwkv6Config",
+    "Rwkv6ForCausalLM",
+    "Rwkv6ForSequenceClassification",
+    "Rwkv6Model",
+    "Rwkv6Tokenizer",
     "ops",
     "patch",
     "register_backend",
@@ -32,3 +47,4 @@ __all__ = [
 ]
 
 _register_names()
+_register_models()

@@ -6,14 +6,22 @@ import transformers
 
 from ..patches.attention.setting import NAME
 from ..patches.walker import patch
+from .registration import only_our_models
+from .rwkv6.config import Rwkv6Config
+from .rwkv6.pth import is_pth
 
 
 class _Patching:
+    _model_mapping: Any
+
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load a model as the transformers class of this name does, and patch it."""
         load = super().from_pretrained  # type: ignore[misc]
-        loaded = load(pretrained_model_name_or_path, *args, **_for_stock(kwargs))
+        if is_pth(pretrained_model_name_or_path) and Rwkv6Config in cls._model_mapping:  # It has no config to go by.
+            load = cls._model_mapping[Rwkv6Config].from_pretrained
+        with only_our_models():
+            loaded = load(pretrained_model_name_or_path, *args, **_for_stock(kwargs))
         patch(loaded[0] if isinstance(loaded, tuple) else loaded)  # a pair with `output_loading_info`
         return loaded
 

@@ -1,0 +1,1 @@
+"""What RWKV-6 and GSA share as transformers models: inputs, state, heads, generation and strict loading."""
