@@ -1,6 +1,7 @@
 """Options of the suites, and their link to pytest-benchmark and to the stored results."""
 
 import argparse
+import contextlib
 import os
 from pathlib import Path
 
@@ -21,7 +22,8 @@ STORED_IN = pytest.StashKey[Path]()
 
 def pytest_addoption(parser):
     add = parser.getgroup("attune benchmarks").addoption
-    add("--device", help="where to measure (default: the best device present)")
+    with contextlib.suppress(ValueError):  # The tests have this option too.
+        add("--device", help="where to measure (default: the best device present)")
     add("--threads", type=int, default=1, help="torch's CPU threads (default: 1)")
     add("--skip-rival", action="append", default=[], metavar="NAME", help="leave a rival out; may be repeated")
     add("--store", type=Path, metavar="FOLDER", help="add the results to this folder, after each case")

@@ -22,7 +22,7 @@ def _remarks(benchmark: Benchmark, everyone: list[Benchmark]) -> Iterator[str]:
     for fact, value in benchmark.facts.items():
         if fact == "bytes_moved":
             yield f"{value / benchmark.median / 1e9:.0f} GB/s"
-        elif fact != "error":
+        elif fact != "error" or any(name.startswith("error_") for name in benchmark.facts):
             yield f"{fact}={value}"
 
 

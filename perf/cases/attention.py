@@ -17,6 +17,7 @@ Way = Callable[[Problem], peers.Attend]
 BACKENDS = {
     "cuda": {"automatic": None, "triton": "triton", "sdpa": "sdpa"},
     "cpu": {"automatic": None, "cpu": "cpu", "portable": "portable"},
+    "hpu": {"automatic": None, "portable": "portable"},
 }
 GPU_SHAPES = (Shape(4, 4096, 32, 8, 128, torch.bfloat16), Shape(16, 1024, 32, 8, 64, torch.bfloat16))
 GPU_PEERS: dict[str, dict[str, Way]] = {
@@ -105,6 +106,8 @@ def _cases() -> Iterator[Case]:
     )
     for kind, (shape, ways) in CPU_ROWS.items():
         yield from _both_passes(kind, shape, ways, "cpu", ("automatic",), ())
+    for layout, ways in (("dense", {"SDPA": peers.sdpa}), ("padded", {"SDPA with a mask": peers.masked_sdpa})):
+        yield from _both_passes(layout, replace(GPU_SHAPES[1], layout=layout), ways, "hpu", ("automatic",), ())
 
 
 CASES = tuple(_cases())

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_mask
 from optimum import attune
 from optimum.attune.benchmarking.results import Benchmark, Run, load_run
 from perf import accept, store
-from perf.cases import attention, decode, models, peers, scale
+from perf.cases import attention, decode, models, peers, recurrence_problem, recurrence_steps, recurrences, scale
 from perf.cases.base import Case, Disagreement, Rival, ragged_lengths
 from perf.cases.problem import Problem, Shape
 from perf.race import race
@@ -54,6 +54,44 @@ def test_other_cases_agree(rivals):
     outcome = run_once(rivals)
     assert outcome.failed == {}
     assert "ours" in {row.role for row in outcome.benchmarks}
+
+
+def toy_recurrence(shape):
+    return replace(shape, batch=2, length=37, width=(2, 8)[-len(shape.width) :])
+
+
+@pytest.fixture
+def _short_tail(monkeypatch):
+    monkeypatch.setattr(recurrence_problem, "TAIL", 9)
+
+
+@pytest.mark.usefixtures("_short_tail")
+@pytest.mark.parametrize("shape", recurrences.CPU_ROWS, ids=lambda shape: shape.operation)
+def test_every_recurrence_rival_agrees(shape):
+    toy = toy_recurrence(shape)
+    outcome = run_once(partial(recurrences.rivals, toy, recurrences.CPU_ROWS[shape], True))
+    assert outcome.failed == {}
+    assert [row.role for row in outcome.benchmarks] == ["ours", "peer"]
+    for row in outcome.benchmarks:
+        assert row.facts.pop("saved_over_inputs") >= 1
+        assert len(row.facts) == 1 + len(recurrence_problem.INPUT_NAMES[shape.operation])
+        assert max(row.facts.values()) < 1e-4
+    for rivals in (
+        partial(recurrences.ten_times_the_length, replace(toy, length=10, hard_gates=True)),
+        partial(recurrence_steps.rivals, replace(toy, length=1), False),
+    ):
+        outcome = run_once(rivals)
+        assert (outcome.failed, outcome.skipped) == ({}, {})
+
+
+@pytest.mark.usefixtures("_short_tail")
+@pytest.mark.parametrize("shape", recurrences.CPU_ROWS, ids=lambda shape: shape.operation)
+def test_a_wrong_gradient_of_any_recurrence_input_is_caught(shape):
+    problem = recurrence_problem.Problem(toy_recurrence(shape), CPU)
+    for wrong in problem.inputs:
+        recur = recurrences.automatic(shape.operation, problem.inputs)
+        with wrong.register_hook(lambda gradient: gradient * 1.01), pytest.raises(Disagreement):
+            problem.verify(recur, problem.step(recur, True)())
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
