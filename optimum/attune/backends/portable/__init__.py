@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem, KernelBackend
 from ..base import Call
+from ..recurrence_kernels import Kernels, RecurrenceKernels
+from . import recurrences
 from .attention import TiledAttention
 from .tiles import Tile, Visibility, size, whole
 
@@ -23,11 +25,14 @@ def _strips(visibility: Visibility) -> Iterator[Tile]:
     return visibility.strips(tile, min(max(STRIP_SCORES // scores_per_row, MIN_ROWS), MAX_ROWS))
 
 
-class PortableBackend(KernelBackend):
+class PortableBackend(RecurrenceKernels, KernelBackend):
     name = "portable"
 
     def priority(self, call: Call) -> int | None:
         return 10
+
+    def kernels(self, operation: str) -> Kernels:
+        return recurrences.KERNELS[operation]
 
     def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         with torch._C._DisableAutocast():
