@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 class Entry:
     """One decision about one place in a model."""
 
-    patch: str  # "attention" or "constant"
+    patch: str  # "attention", "rwkv4", "wkv6", "gsa" or "constant"
     path: str  # dotted name of the module or buffer; "" is the model itself
     applied: bool
     detail: str  # what was done, or why not
@@ -40,3 +40,9 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def without_superseded(entries: list[Entry]) -> tuple[Entry, ...]:
+    """A recurrent layer is attention by its name only: where another patch speaks of it, that entry is the one."""
+    claimed = {entry.path for entry in entries if entry.patch != "attention"}
+    return tuple(entry for entry in entries if entry.patch != "attention" or entry.applied or entry.path not in claimed)

@@ -9,7 +9,9 @@ from torch import nn
 from ..backends.registry import require_known
 from .attention import restore_attention, switch_attention
 from .constants import repair_constants, restore_constants
-from .report import Entry, Report
+from .own_models import release_backend, tie_backend
+from .report import Entry, Report, without_superseded
+from .rwkv4 import restore_rwkv4, switch_rwkv4
 
 
 class Options(NamedTuple):
@@ -28,6 +30,8 @@ class Patch(NamedTuple):
 
 PATCHES = (
     Patch(lambda model, options, rollback: switch_attention(model, options.backend, rollback), restore_attention),
+    Patch(lambda model, options, rollback: switch_rwkv4(model, options.backend, rollback), restore_rwkv4),
+    Patch(lambda model, options, rollback: tie_backend(model, options.backend, rollback), release_backend),
     # Atomic by itself, but pushes no undoing: it must stay last.
     Patch(lambda model, options, rollback: repair_constants(model), restore_constants),
 )
@@ -48,7 +52,7 @@ def patch(model: nn.Module, backend: str | None = None) -> Report:
     with ExitStack() as rollback:
         entries = [entry for row in PATCHES for entry in row.apply(model, options, rollback)]
         rollback.pop_all()
-    return Report(type(model).__name__, tuple(entries))
+    return Report(type(model).__name__, without_superseded(entries))
 
 
 def unpatch(model: nn.Module) -> None:

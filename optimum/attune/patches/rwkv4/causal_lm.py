@@ -1,0 +1,56 @@
+"""What `RwkvForCausalLM` lacks: it drops the mask, and `generate` cannot expand or reorder its state."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers.models.rwkv.modeling_rwkv import RwkvForCausalLM
+
+from .layers import BACKEND
+from .model import MaskedState
+
+
+def causal_lm_forward(
+    self: RwkvForCausalLM,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    inputs_embeds: Tensor | None = None,
+    state: Any = None,
+    labels: Tensor | None = None,
+    use_cache: bool | None = None,
+    output_attentions: bool | None = None,
+    output_hidden_states: bool | None = None,
+    return_dict: bool | None = None,
+    logits_to_keep: int | Tensor = 0,
+    **kwargs: Any,
+) -> Any:
+    """The arguments are spelled out because `generate` and `Trainer` read them from the signature."""
+    if attention_mask is not None and hasattr(self.rwkv, BACKEND):
+        state = MaskedState(state, attention_mask)
+    options = (use_cache, output_attentions, output_hidden_states, return_dict, logits_to_keep)
+    return RwkvForCausalLM.forward(self, input_ids, attention_mask, inputs_embeds, state, labels, *options, **kwargs)
+
+
+def expand_inputs(self: RwkvForCausalLM, expand_size: int = 1, *args: Any, **kwargs: Any) -> Any:
+    """Give each beam or sample of a prompt that prompt's state."""
+    if expand_size > 1 and kwargs.get("state") is not None:
+        kwargs["state"] = _on_rows(kwargs["state"], lambda part: part.repeat_interleave(expand_size, dim=0))
+    return super(RwkvForCausalLM, self)._expand_inputs_for_generation(expand_size, *args, **kwargs)
+
+
+def reorder_state(self: RwkvForCausalLM, state: list[Tensor] | None, beams: Tensor) -> list[Tensor] | None:
+    return None if state is None else _on_rows(state, lambda part: part.index_select(0, beams.to(part.device)))
+
+
+def update_inputs(self: RwkvForCausalLM, outputs: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Without the cache every step reads all tokens again, so it must start from the caller's state again."""
+    start = inputs.get("state")
+    inputs = RwkvForCausalLM._update_model_kwargs_for_generation(self, outputs, inputs, *args, **kwargs)
+    if start is not None and not inputs.get("use_cache", True):
+        inputs["state"] = start
+    return inputs
+
+
+def _on_rows(state: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """A single row stands for all, and stays."""
+    return [part if len(part) == 1 else change(part) for part in state]

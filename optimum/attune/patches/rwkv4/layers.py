@@ -1,0 +1,110 @@
+"""The forward passes of an RWKV-4 block and of its two layers.
+
+A layer that is called by itself with the whole model's state runs transformers' code.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.rwkv.modeling_rwkv import RwkvBlock, RwkvFeedForward, RwkvSelfAttention
+
+from ... import ops
+from ...backends.registry import use_backend
+from ...models.token_shift import token_shift
+from .state import Carry
+
+BACKEND = "_attune_rwkv4_backend"  # on a patched model and on its attention layers
+
+_block_without_checkpoint = inspect.unwrap(RwkvBlock.forward)
+
+
+def attention_forward(
+    self: RwkvSelfAttention, hidden: Tensor, state: Any = None, use_cache: bool = False
+) -> tuple[Tensor, Any]:
+    carry = Carry(backend=getattr(self, BACKEND, None)) if state is None else state
+    if not isinstance(carry, Carry):
+        return RwkvSelfAttention.forward(self, hidden, state, use_cache)
+    previous, last = token_shift(hidden, carry.tensors[1], carry.mask)
+    key = self.key(_mix(previous, hidden, self.time_mix_key))
+    value = self.value(_mix(previous, hidden, self.time_mix_value))
+    gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
+    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        with use_backend(carry.backend):  # A checkpoint recomputes as its forward pass ran, whatever is open now.
+            average, sums = _weighted_average(self, key, value, carry)
+    else:
+        average, sums = _weighted_average(self, key, value, carry)
+    if carry.wanted:
+        state = carry.holding((carry.tensors[0], _alone(last, hidden), *sums))
+    return _project(self.output, gate, average, carry.scale), state
+
+
+def feed_forward_forward(self: RwkvFeedForward, hidden: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    carry = Carry() if state is None else state
+    if not isinstance(carry, Carry):
+        return RwkvFeedForward.forward(self, hidden, state)
+    previous, last = token_shift(hidden, carry.tensors[0], carry.mask)
+    active = self.key(_mix(previous, hidden, self.time_mix_key)).relu()
+    value = _project(self.value, active, active, carry.scale)
+    gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
+    if carry.wanted:
+        state = carry.holding((_alone(last, hidden), *carry.tensors[1:]))
+    return gate * value, state
+
+
+def block_forward(
+    self: RwkvBlock, hidden: Tensor, state: Any = None, use_cache: bool = False, output_attentions: bool = False
+) -> tuple[Tensor, Any, Tensor | None]:
+    if not checkpoints_state(self, state):
+        return RwkvBlock.forward(self, hidden, state=state, use_cache=use_cache, output_attentions=output_attentions)
+
+    # A reentrant checkpoint differentiates only tensors that are its direct arguments and results.
+    def flat(hidden: Tensor, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, carry, attention = _block_without_checkpoint(
+            self, hidden, state.holding(tensors), use_cache, output_attentions
+        )
+        return hidden, attention, *carry.tensors
+
+    if torch.is_grad_enabled():
+        results = self._gradient_checkpointing_func(flat, hidden, *state.tensors)
+    else:
+        results = flat(hidden, *state.tensors)
+    return results[0], state.holding(results[2:]), results[1]
+
+
+def checkpoints_state(block: nn.Module, state: object) -> bool:
+    """Whether `block_forward` sets up the checkpoint, because a state goes through it."""
+    return block.training and getattr(block, "gradient_checkpointing", False) and getattr(state, "wanted", False)
+
+
+def _mix(previous: Tensor, current: Tensor, weight: Tensor) -> Tensor:
+    return torch.lerp(previous, current, weight if weight.dtype == current.dtype else weight.to(current.dtype))
+
+
+def _weighted_average(layer: RwkvSelfAttention, key: Tensor, value: Tensor, carry: Carry) -> tuple[Tensor, Any]:
+    decay = layer.time_decay if layer.time_decay.dtype == torch.float64 else layer.time_decay.float()
+    return ops.wkv4(
+        key,
+        value,
+        -decay.exp(),
+        layer.time_first,
+        initial_state=None if carry.tensors[2] is None else carry.tensors[2:],
+        output_final_state=carry.wanted,
+        key_mask=carry.mask,
+        backend=carry.backend,
+    )
+
+
+def _project(projection: nn.Module, first: Tensor, second: Tensor, scale: float) -> Tensor:
+    """`scale * projection(first * second)`. In float16 the scale goes in first, or the result would overflow."""
+    if scale == 1.0:
+        return projection(first * second)
+    if second.dtype == torch.float16:
+        return projection(first * (second * scale))
+    return projection(first * second) * scale
+
+
+def _alone(last: Tensor, hidden: Tensor) -> Tensor:
+    """As a view, the last token would keep its whole sequence in memory until the last block has run."""
+    return last if hidden.shape[1] == 1 else last.clone()
