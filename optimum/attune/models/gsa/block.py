@@ -10,14 +10,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ... import ops
 from ..recurrent.cache import LayerState
-from ..recurrent.layers import Projection, Recurrence, Request, at_least_float32
+from ..recurrent.layers import Recurrence, Request, at_least_float32, projection
 from ..recurrent.layout import Layout
 from .config import GSAConfig
 
 
-def projection(config: GSAConfig, inputs: int, outputs: int, writes_residual: bool = False) -> Projection:
+def linear(config: GSAConfig, inputs: int, outputs: int, writes_residual: bool = False) -> nn.Linear:
     deviation = config.initializer_range / (math.sqrt(2 * config.num_hidden_layers) if writes_residual else 1)
-    return Projection(inputs, outputs, gain=deviation * math.sqrt(inputs))
+    return projection(inputs, outputs, gain=deviation * math.sqrt(inputs))
 
 
 class ShortConvolution(nn.Module):
@@ -44,7 +44,7 @@ class ShortConvolution(nn.Module):
 class LearnedFeatureMap(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.layer = Projection(size, size)
+        self.layer = projection(size, size)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer(x).relu()
@@ -59,23 +59,24 @@ class GatedSlotAttention(Recurrence):
         kv_heads, self.key_size, self.value_size, self.slots = config._head_sizes()
         widths = (config.num_heads * self.key_size, kv_heads * self.key_size, kv_heads * self.value_size)
         self.gate_logit_normalizer = config.gate_logit_normalizer
-        self.q_proj, self.k_proj, self.v_proj = (projection(config, channels, width) for width in widths)
-        self.f_proj = projection(config, channels, kv_heads * self.slots)
+        self.q_proj, self.k_proj, self.v_proj = (linear(config, channels, width) for width in widths)
+        self.f_proj = linear(config, channels, kv_heads * self.slots)
         if config.use_short_conv:
             self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConvolution(it, config.conv_size) for it in widths)
         activation = {"swish": nn.SiLU, "relu": nn.ReLU}.get(config.feature_map)
         self.feature_map = activation() if activation else LearnedFeatureMap(self.key_size)
         self.g_norm = nn.RMSNorm(channels, config.norm_eps, elementwise_affine=bool(config.elementwise_affine))
-        self.o_proj = projection(config, channels, channels, writes_residual=True)
+        self.o_proj = linear(config, channels, channels, writes_residual=True)
 
     def forward(self, x: Tensor, request: Request, *state: Tensor | None) -> LayerState:
         """The result, then the new state: the slots' keys and values, and the convolutions' recent inputs."""
         keys, values, *recent = state
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if recent:
-            q, recent[0] = self.q_conv1d(q, request.layout, recent[0])
-            k, recent[1] = self.k_conv1d(k, request.layout, recent[1])
-            v, recent[2] = self.v_conv1d(v, request.layout, recent[2])
+            q, q_recent = self.q_conv1d(q, request.layout, recent[0])
+            k, k_recent = self.k_conv1d(k, request.layout, recent[1])
+            v, v_recent = self.v_conv1d(v, request.layout, recent[2])
+            recent = [q_recent, k_recent, v_recent]
         q, k = (self.feature_map(it.unflatten(2, (-1, self.key_size))) for it in (q, k))
         v = functional.silu(v).unflatten(2, (-1, self.value_size))
         s, g = self._gates(x, request.layout)
@@ -109,9 +110,9 @@ class GatedMLP(nn.Module):
         super().__init__()
         channels = config.hidden_size
         width = config.intermediate_size or 256 * math.ceil(int(2 * channels * (config.hidden_ratio or 4) / 3) / 256)
-        self.gate_proj = projection(config, channels, width)
-        self.up_proj = projection(config, channels, width)
-        self.down_proj = projection(config, width, channels, writes_residual=True)
+        self.gate_proj = linear(config, channels, width)
+        self.up_proj = linear(config, channels, width)
+        self.down_proj = linear(config, width, channels, writes_residual=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))

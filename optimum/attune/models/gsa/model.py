@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -11,9 +10,9 @@ from ..recurrent.backbone import Backbone
 from ..recurrent.cache import LayerState, Shapes
 from ..recurrent.causal_lm import CausalLM
 from ..recurrent.classifier import Classifier
-from ..recurrent.layers import Projection, Request
+from ..recurrent.layers import Request, projection
 from ..recurrent.loading import RecurrentPreTrainedModel, Tensors
-from .block import GSABlock, projection
+from .block import GSABlock, linear
 from .config import GSAConfig
 
 _NORM_OF_2024 = re.compile(r"\.(attn|mlp)\.norm\.weight$")
@@ -81,11 +80,8 @@ class GSAForCausalLM(_GSA, CausalLM):
     def __init__(self, config: GSAConfig) -> None:
         super().__init__(config)
         self.model = GSAModel(self.config)
-        self.lm_head = projection(self.config, config.hidden_size, config.vocab_size)
+        self.lm_head = linear(self.config, config.hidden_size, config.vocab_size)
         self.post_init()
-
-    def get_output_embeddings(self) -> Any:
-        return self.lm_head
 
 
 class GSAForSequenceClassification(_GSA, Classifier):
@@ -95,5 +91,5 @@ class GSAForSequenceClassification(_GSA, Classifier):
         super().__init__(config)
         self.num_labels = config.num_labels
         self.model = GSAModel(self.config)
-        self.score = Projection(config.hidden_size, config.num_labels, gain=0.1)
+        self.score = projection(config.hidden_size, config.num_labels, gain=0.1)
         self.post_init()

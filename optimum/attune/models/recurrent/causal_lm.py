@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.generation import GenerationMode
 from transformers.utils import can_return_tuple
 
 from .backbone import State
@@ -49,6 +50,8 @@ class CausalLM(RecurrentPreTrainedModel, GenerationMixin):
         self, generation_config: Any, model_kwargs: Any, generation_mode: Any, batch_size: int, max_cache_length: int
     ) -> Any:
         """A cache covers the start of the prompt, as in any model. A `state` comes before the prompt."""
+        if generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant:
+            raise ValueError(f"assisted generation is not supported: {type(self).__name__} cannot take a token back")
         model_kwargs.pop("position_ids", None)  # They would be read as the boundaries of documents.
         state = model_kwargs.pop("state", None)
         cache = self.base_model._cache_for(batch_size, state, model_kwargs.pop(CACHE, None))

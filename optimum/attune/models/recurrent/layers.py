@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from transformers import initialization
 
 from .layout import Layout
+
+INITIAL_DEVIATION = "initial_deviation"
 
 
 class Request(NamedTuple):
@@ -27,15 +28,11 @@ class Recurrence(nn.Module):
         self.backend: str | None = None  # `patch` ties it to one
 
 
-class Projection(nn.Linear):
+def projection(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     """A linear layer without bias, which starts out multiplying its input's size by `gain`."""
-
-    def __init__(self, inputs: int, outputs: int, gain: float = 1.0) -> None:
-        self.gain = gain
-        super().__init__(inputs, outputs, bias=False)
-
-    def reset_parameters(self) -> None:
-        initialization.normal_(self.weight, std=self.gain * self.in_features**-0.5)
+    layer = nn.Linear(inputs, outputs, bias=False)  # Quantisers pass over a subclass.
+    vars(layer)[INITIAL_DEVIATION] = gain * inputs**-0.5
+    return layer
 
 
 def at_least_float32(x: torch.Tensor) -> torch.Tensor:

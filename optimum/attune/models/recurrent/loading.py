@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, initialization
 from transformers.modeling_utils import load_state_dict
 
 from .config import RecurrentConfig
+from .layers import INITIAL_DEVIATION
 
 Tensors = dict[str, Tensor]
 _NAMED_AT_MOST = 8
@@ -26,10 +27,12 @@ class RecurrentPreTrainedModel(PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         # transformers makes torch's initialisers skip the tensors that it has loaded.
-        if hasattr(module, "reset_parameters") and not isinstance(module, nn.Embedding):
-            module.reset_parameters()
-        else:
+        if isinstance(module, nn.Linear) and INITIAL_DEVIATION in vars(module):
+            initialization.normal_(module.weight, std=vars(module)[INITIAL_DEVIATION])
+        elif isinstance(module, (nn.Linear, nn.Embedding)):
             super()._init_weights(module)
+        elif reset := getattr(module, "reset_parameters", None):
+            reset()
 
     def _fit_to(self, stored: Tensors) -> None:
         """Take from a checkpoint's names and shapes what its config does not say. The tensors may have no data."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..recurrent.cache import LayerState
-from ..recurrent.layers import Projection, Request
+from ..recurrent.layers import Request, projection
 from .config import Rwkv6Config
 from .time_mix import Rwkv6Attention, mixing_vector, start_mixing
 
@@ -27,9 +27,9 @@ class Rwkv6ChannelMix(nn.Module):
         width = config.intermediate_size or 32 * max(1, 7 * channels // 64)
         self.depth_fraction = index / depth
         self.time_maa_k, self.time_maa_r = mixing_vector(channels), mixing_vector(channels)
-        self.key = Projection(channels, width)
-        self.receptance = Projection(channels, channels, gain=0.1)
-        self.value = Projection(width, channels, gain=(2 * depth) ** -0.5)
+        self.key = projection(channels, width)
+        self.receptance = projection(channels, channels, gain=0.1)
+        self.value = projection(width, channels, gain=(2 * depth) ** -0.5)
 
     def reset_parameters(self) -> None:
         for vector in (self.time_maa_k, self.time_maa_r):

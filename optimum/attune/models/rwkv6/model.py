@@ -13,7 +13,7 @@ from ..recurrent.backbone import Backbone
 from ..recurrent.cache import LayerState, Shapes
 from ..recurrent.causal_lm import CausalLM
 from ..recurrent.classifier import Classifier
-from ..recurrent.layers import Projection, Request
+from ..recurrent.layers import Request, projection
 from ..recurrent.loading import RecurrentPreTrainedModel, Tensors
 from .block import Rwkv6Block, StreamLayerNorm
 from .config import Rwkv6Config
@@ -56,9 +56,7 @@ class _Rwkv6(RecurrentPreTrainedModel):
         config.mix_rank = config.mix_rank or usual_size(stored, {"time_maa_w2": 1})
         config.decay_rank = config.decay_rank or usual_size(stored, {"time_decay_w1": 1, "time_decay_w2": 0})
         for block in self.base_model.blocks:
-            if block.attention.time_maa_w2.shape[1] != config.mix_rank or (
-                block.attention.time_decay_w2.shape[0] != config.decay_rank
-            ):
+            if block.attention.ranks != (config.mix_rank, config.decay_rank):
                 block.attention.make_low_rank_factors(config)
         if any(name.endswith(".time_state") for name in stored):
             self.add_learned_state()
@@ -105,7 +103,7 @@ class Rwkv6ForCausalLM(_Rwkv6, CausalLM):
     def __init__(self, config: Rwkv6Config) -> None:
         super().__init__(config)
         self.rwkv = Rwkv6Model(config)
-        self.head = Projection(config.hidden_size, config.vocab_size, gain=0.5)
+        self.head = projection(config.hidden_size, config.vocab_size, gain=0.5)
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Module:
@@ -122,5 +120,5 @@ class Rwkv6ForSequenceClassification(_Rwkv6, Classifier):
         super().__init__(config)
         self.num_labels = config.num_labels
         self.rwkv = Rwkv6Model(config)
-        self.score = Projection(config.hidden_size, config.num_labels, gain=0.1)
+        self.score = projection(config.hidden_size, config.num_labels, gain=0.1)
         self.post_init()

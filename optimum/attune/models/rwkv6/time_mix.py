@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers import initialization
 
 from ... import ops
-from ..recurrent.layers import Projection, Recurrence, Request, at_least_float32
+from ..recurrent.layers import Recurrence, Request, at_least_float32, projection
 from .config import Rwkv6Config
 
 # From here on the decay, exp(-exp(d)), and its gradient are exactly 0 even in float64. So the limit changes no result,
@@ -50,17 +50,17 @@ class Rwkv6Attention(Recurrence):
         self.register_parameter("time_state", None)
         if config.learned_state:
             self.make_state()
-        self.receptance = Projection(channels, channels)
-        self.key = Projection(channels, channels, gain=0.1)
-        self.value = Projection(channels, channels)
-        self.gate = Projection(channels, channels, gain=0.5)
-        self.output = Projection(channels, channels, gain=(2 * depth) ** -0.5)
+        self.receptance = projection(channels, channels)
+        self.key = projection(channels, channels, gain=0.1)
+        self.value = projection(channels, channels)
+        self.gate = projection(channels, channels, gain=0.5)
+        self.output = projection(channels, channels, gain=(2 * depth) ** -0.5)
         self.ln_x = HeadNorm(self.heads[0], channels, eps=1e-5 * config.head_size_divisor**2)
 
     def make_low_rank_factors(self, config: Rwkv6Config) -> None:
         channels, empty = config.hidden_size, self.time_decay.new_empty
         usual = 64 if channels == 4096 else 32
-        mix_rank, decay_rank = config.mix_rank or usual, config.decay_rank or 2 * usual
+        self.ranks = mix_rank, decay_rank = config.mix_rank or usual, config.decay_rank or 2 * usual
         self.time_maa_w1 = nn.Parameter(empty(channels, 5 * mix_rank))
         self.time_maa_w2 = nn.Parameter(empty(5, mix_rank, channels))
         self.time_decay_w1 = nn.Parameter(empty(channels, decay_rank))

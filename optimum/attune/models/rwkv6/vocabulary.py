@@ -21,7 +21,7 @@ def read_vocabulary(path: str | os.PathLike[str]) -> list[bytes]:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than a vocabulary may be, {MAX_FILE_BYTES >> 20} MiB")
-    lines = [line.strip() for line in data.removeprefix(codecs.BOM_UTF8).rstrip().splitlines()]
+    lines = [line.strip() for line in data.removeprefix(codecs.BOM_UTF8).strip().splitlines()]
     numbered = bool(lines) and lines[0][:1].isdigit()
     tokens: dict[bytes, None] = {}
     with warnings.catch_warnings():
