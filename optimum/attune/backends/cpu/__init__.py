@@ -1,4 +1,11 @@
-"""The tuned CPU path: torch's fused kernel over the unmasked ranges, and tiles in cache for what it lacks."""
+"""The tuned CPU path.
+
+Attention is torch's fused kernel over the unmasked ranges, and tiles in cache for what it lacks. The recurrences are
+Numba kernels, and nothing imports Numba until one could run.
+"""
+
+import functools
+import importlib
 
 import torch
 from torch import Tensor
@@ -7,6 +14,7 @@ from ..attention_kernels import AttentionProblem, KernelBackend
 from ..base import Call, wrong_device
 from ..portable.attention import TiledAttention
 from ..portable.tiles import Visibility
+from ..recurrence_kernels import Kernels, RecurrenceKernels
 from . import fused, plan
 
 # Below this much work, in `plan`'s unit, looking for something to skip costs more than it can save.
@@ -17,14 +25,18 @@ FEW_KEYS = 128
 _COARSE_LSE = 512.0
 
 
-class CpuBackend(KernelBackend):
+class CpuBackend(RecurrenceKernels, KernelBackend):
     name = "cpu"
 
     def reasons(self, call: Call) -> list[str]:
-        return wrong_device(call, "cpu") + super().reasons(call)
+        reasons = wrong_device(call, "cpu") + super().reasons(call)
+        return reasons if reasons or call.operation == "attention" else _numba_reasons()
 
     def priority(self, call: Call) -> int | None:
         return 50
+
+    def kernels(self, operation: str) -> Kernels:
+        return _recurrence(operation)
 
     def attention(
         self,
@@ -72,6 +84,19 @@ class CpuBackend(KernelBackend):
             if _is_fusable(problem) and not needs_d_bias and (problem.bias is None or not _is_coarse(lse)):
                 return *fused.backward(visibility, regions, out, lse, d_out), None
             return TiledAttention(visibility).backward(plan.cache_sized(visibility, regions), out, d_out, needs_d_bias)
+
+
+@functools.cache
+def _recurrence(operation: str) -> Kernels:
+    return importlib.import_module(f"{__name__}.recurrences.{operation}")
+
+
+def _numba_reasons() -> list[str]:
+    try:
+        from numba import config
+    except (ImportError, OSError) as error:
+        return [f"Numba cannot be imported: {error}"]
+    return ["its kernels must be compiled, and NUMBA_DISABLE_JIT is set"] if config.DISABLE_JIT else []
 
 
 def _is_fusable(problem: AttentionProblem) -> bool:

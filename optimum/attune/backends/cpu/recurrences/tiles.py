@@ -1,0 +1,79 @@
+"""Small matrices in a thread's cache. Both sides of a tile are whole vectors, padded with zeros."""
+
+import numpy as np
+
+from .lanes import LANES, filled, load, load_column, load_part, store, store_part
+from .launching import helper, inlined
+
+
+@helper
+def new_tiles(count, rows, columns, like):
+    return np.empty((count, rows + -rows % LANES, columns + -columns % LANES), like.dtype)
+
+
+@helper
+def fill(tile, number):
+    for row in range(tile.shape[0]):
+        for column in range(0, tile.shape[1], LANES):
+            store(tile, (row, column), number)
+
+
+@helper
+def fetch(tile, x, place, factor):
+    """`place` is the first row, the number of rows and the head in `x` `[rows, heads, columns]`."""
+    first, count, head = place
+    for row in range(tile.shape[0]):
+        for column in range(0, tile.shape[1], LANES):
+            found = load_part(x, (first + row, head, column)) * factor if row < count else filled(tile, 0.0)
+            store(tile, (row, column), found)
+
+
+@helper
+def put(x, place, tile, factor):
+    first, count, head = place
+    for row in range(count):
+        for column in range(0, tile.shape[1], LANES):
+            store_part(x, (first + row, head, column), load(tile, (row, column)) * factor)
+
+
+@helper
+def transpose(out, tile):
+    for row in range(0, tile.shape[0], LANES):
+        for column in range(tile.shape[1]):
+            store(out, (column, row), load_column(tile, (row, column)))
+
+
+@inlined
+def _four_rows(left, right, row, column):
+    """Of `left @ right`, in registers."""
+    first = second = third = fourth = filled(right, 0.0)
+    top = np.uintp(row)  # Numba tests a signed index for counting from the end.
+    below, lower, bottom = np.uintp(row + 1), np.uintp(row + 2), np.uintp(row + 3)
+    for inner in range(right.shape[0]):
+        shared = load(right, (inner, column))
+        first += left[top, inner] * shared
+        second += left[below, inner] * shared
+        third += left[lower, inner] * shared
+        fourth += left[bottom, inner] * shared
+    return first, second, third, fourth
+
+
+@helper
+def add_product(out, left, right):
+    for row in range(0, out.shape[0], 4):
+        for column in range(0, out.shape[1], LANES):
+            product = _four_rows(left, right, row, column)
+            for offset in range(4):
+                store(out, (row + offset, column), load(out, (row + offset, column)) + product[offset])
+
+
+@helper
+def decay_and_add_product(out, state, decay, left, right):
+    """`decay` `[2, columns]` holds `exp_parts`. The small part joins the product first, or rounding would drop it."""
+    for row in range(0, out.shape[0], 4):
+        for column in range(0, out.shape[1], LANES):
+            product = _four_rows(left, right, row, column)
+            head, tail = load(decay, (0, column)), load(decay, (1, column))
+            for offset in range(4):
+                old = load(state, (row + offset, column))
+                store(out, (row + offset, column), old * head + (old * tail + product[offset]))

@@ -1,0 +1,175 @@
+"""wkv4 token by token, in float64 whatever the dtype, so that 100,000 small decays add up.
+
+A task is one sequence and `width` channels. Tokens are `[B * T, C]`, and a state's parts `[N, C]`.
+The state before every `SPAN`th token is kept in `marks` `[(B * T - 1) // SPAN, 3, C]`, for backward to start from.
+"""
+
+import numpy as np
+
+from .lanes import LANES, filled, load, load_part, store, store_part, where, widened
+from .launching import exp, inlined, kernel, next_task
+
+SPAN = 64
+
+
+@inlined
+def _read(array, row, channel):
+    return widened(load_part(array, (row, channel)))
+
+
+@inlined
+def _get(states, row, lane):
+    return load(states, (row, 0, lane)), load(states, (row, 1, lane)), load(states, (row, 2, lane))
+
+
+@inlined
+def _set(states, row, lane, state):
+    store(states, (row, 0, lane), state[0])
+    store(states, (row, 1, lane), state[1])
+    store(states, (row, 2, lane), state[2])
+
+
+@inlined
+def _read_state(parts, sequence, channel):
+    return _read(parts[0], sequence, channel), _read(parts[1], sequence, channel), _read(parts[2], sequence, channel)
+
+
+@inlined
+def _weights(lead):
+    """Two weights, of which the larger is 1, whose ratio is `exp(lead)`."""
+    ahead = lead > 0.0
+    smaller = exp(where(ahead, 0.0 - lead, lead))
+    return where(ahead, 1.0, smaller), where(ahead, smaller, 1.0)
+
+
+@inlined
+def _average(state, key, value, bonus):
+    """The output, and the weights in it of the state's sums and of the token's value."""
+    numerator, denominator, top = state
+    past, present = _weights(top - key - bonus)
+    scale = 1.0 / (past * denominator + present)
+    return (past * numerator + present * value) * scale, past * scale, present * scale
+
+
+@inlined
+def _advanced(state, key, value, log_decay):
+    numerator, denominator, top = state
+    lead = top - key + log_decay
+    kept, share = _weights(lead)
+    return kept * numerator + share * value, kept * denominator + share, where(lead > 0.0, top + log_decay, key)
+
+
+@kernel
+def forward(counter, bounds, width, real, k, v, w_and_u, initial, out, final, marks):
+    channels = k.shape[1]
+    blocks, now = -(-channels // width), np.intp(0)
+    states = np.empty((1, 3, width))
+    while True:
+        task = next_task(counter)
+        if task >= (len(bounds) - 1) * blocks:
+            break
+        sequence, first = task // blocks, task % blocks * width
+        last = min(first + width, channels)
+        for c in range(first, last, LANES):
+            _set(states, now, c - first, _read_state(initial, sequence, c))
+        for t in range(bounds[sequence], bounds[sequence + 1]):
+            mark = t // SPAN - 1
+            if t % SPAN == 0 and 0 <= mark < len(marks):
+                for part in range(3):
+                    for c in range(first, last, LANES):
+                        store_part(marks, (mark, part, c), load(states, (now, part, c - first)))
+            for c in range(first, last, LANES):
+                average = filled(states, 0.0)
+                if real[t]:
+                    state, key, value = _get(states, now, c - first), _read(k, t, c), _read(v, t, c)
+                    average = _average(state, key, value, load(w_and_u, (1, c)))[0]
+                    _set(states, now, c - first, _advanced(state, key, value, load(w_and_u, (0, c))))
+                store_part(out, (t, c), average)
+        for c in range(first, last, LANES):
+            numerator, denominator, top = _get(states, now, c - first)
+            store_part(final[2], (sequence, c), top)
+            rounded = _read(final[2], sequence, c)  # The sums make up for it, or decoding would lose small decays.
+            scale = exp(where(top == rounded, 0.0, top - rounded))
+            store_part(final[0], (sequence, c), numerator * scale)
+            store_part(final[1], (sequence, c), denominator * scale)
+
+
+@kernel
+def backward(
+    counter, bounds, width, real, k, v, w_and_u, initial, marks, d_out, d_final, d_k, d_v, d_w_and_u, d_initial
+):
+    """`d_w_and_u` `[N, 2, C]` starts as zeros, with rows of whole vectors as `w_and_u` has."""
+    channels = k.shape[1]
+    blocks, now = -(-channels // width), np.intp(0)
+    states, d_states = np.empty((SPAN + 1, 3, width)), np.empty((1, 3, width))
+    while True:
+        task = next_task(counter)
+        if task >= (len(bounds) - 1) * blocks:
+            break
+        sequence, first = task // blocks, task % blocks * width
+        last = min(first + width, channels)
+        begin, end = bounds[sequence], bounds[sequence + 1]
+        while True:
+            start = max(begin, (end - 1) // SPAN * SPAN)
+            for part in range(3):
+                for c in range(first, last, LANES):
+                    if start == begin:
+                        store(states, (0, part, c - first), load_part(initial[part], (sequence, c)))
+                    else:
+                        store(states, (0, part, c - first), load_part(marks, (start // SPAN - 1, part, c)))
+            for t in range(start, end):
+                for c in range(first, last, LANES):
+                    state = _get(states, t - start, c - first)
+                    if real[t]:
+                        state = _advanced(state, _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c)))
+                    _set(states, t - start + 1, c - first, state)
+            if end == bounds[sequence + 1]:
+                # The final maximum scales the final sums. Its gradient goes back to the key that set it.
+                for c in range(first, last, LANES):
+                    numerator, denominator, _ = _get(states, max(end - start, 0), c - first)
+                    d_numerator, d_denominator, d_top = _read_state(d_final, sequence, c)
+                    d_top -= d_numerator * numerator + d_denominator * denominator
+                    _set(d_states, now, c - first, (d_numerator, d_denominator, d_top))
+
+            for t in range(end - 1, start - 1, -1):
+                for c in range(first, last, LANES):
+                    d_key = d_value = filled(states, 0.0)
+                    if real[t]:
+                        token = _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c)), load(w_and_u, (1, c))
+                        state, d_state = _get(states, t - start, c - first), _get(d_states, now, c - first)
+                        d_key, d_value, d_w, d_u, d_state = _step_back(state, token, _read(d_out, t, c), d_state)
+                        _set(d_states, now, c - first, d_state)
+                        store(d_w_and_u, (sequence, 0, c), load(d_w_and_u, (sequence, 0, c)) + d_w)
+                        store(d_w_and_u, (sequence, 1, c), load(d_w_and_u, (sequence, 1, c)) + d_u)
+                    store_part(d_k, (t, c), d_key)
+                    store_part(d_v, (t, c), d_value)
+            if start == begin:
+                break
+            end = start
+
+        for c in range(first, last, LANES):
+            numerator, denominator, _ = _get(states, now, c - first)
+            d_numerator, d_denominator, d_top = _get(d_states, now, c - first)
+            store_part(d_initial[0], (sequence, c), d_numerator)
+            store_part(d_initial[1], (sequence, c), d_denominator)
+            store_part(d_initial[2], (sequence, c), d_top + (d_numerator * numerator + d_denominator * denominator))
+
+
+@inlined
+def _step_back(state, token, d_out, d_state):
+    """The gradients of the token's four inputs and of the state before it."""
+    numerator, denominator, top = state
+    key, value, log_decay, bonus = token
+    d_numerator, d_denominator, d_top = d_state
+    out, past, present = _average(state, key, value, bonus)
+    lead = top - key + log_decay
+    kept, share = _weights(lead)
+    d_earlier_top = where(lead > 0.0, d_top, where(lead == 0.0, 0.5 * d_top, 0.0))
+
+    d_past = d_out * past
+    d_bonus = d_past * present * (value * denominator - numerator)
+    d_key = d_bonus + share * (d_numerator * value + d_denominator) + (d_top - d_earlier_top)
+    d_value = d_out * present + share * d_numerator
+    d_log_decay = kept * (d_numerator * numerator + d_denominator * denominator) + d_earlier_top
+    d_earlier = kept * d_numerator + d_past, kept * d_denominator - d_past * out, d_earlier_top
+    return d_key, d_value, d_log_decay, d_bonus, d_earlier
