@@ -16,6 +16,7 @@ from tests.ops.recurrences.closed_forms import closed_form
 CHAINED = "d_log_rate"  # The gradient of d, for a log decay of -exp(d): a strong gate multiplies any error.
 
 
+@functools.cache
 def on_backend(operation, backend):
     return functools.partial(getattr(ops, operation), backend=backend)
 
@@ -93,10 +94,9 @@ def limits_for(call, expected=None):
     if dtype in TOLERANCE:
         narrowest = max(TOLERANCE[x.dtype] for x in differentiable(call.operation, call.arguments).values())
         return lambda name: narrowest
-    reference = on_backend(call.operation, "reference")
     # wkv4 has no matrix product to round for, so the usual loop with its float32 state is the one to match.
-    plain = evaluate(reference if call.operation == "wkv4" else closed_form, call)
-    found = errors(plain, expected or evaluate(reference, in_float64(call)), call)
+    plain = evaluate(on_backend("wkv4", "reference") if call.operation == "wkv4" else closed_form, call)
+    found = errors(plain, expected or answer(call), call)
     assert all(map(math.isfinite, found.values())), found
 
     def limit(name):
@@ -106,9 +106,14 @@ def limits_for(call, expected=None):
     return limit
 
 
-def assert_accurate(actual, call, oracle=None, limit=None):
-    """`oracle` computes the operation in float64, and is the reference by default. `limit` is from `limits_for`."""
-    expected = evaluate(oracle or on_backend(call.operation, "reference"), in_float64(call))
+def answer(call, oracle=None):
+    """What `evaluate` should give. `oracle` computes the operation in float64, and is the reference by default."""
+    return evaluate(oracle or on_backend(call.operation, "reference"), in_float64(call))
+
+
+def assert_accurate(actual, call, expected=None, limit=None):
+    """`expected` is from `answer`, and `limit` from `limits_for`."""
+    expected = expected or answer(call)
     assert actual.keys() == expected.keys()
     k = call.arguments["k"]
     dtypes = {"out": k.dtype} | {f"d_{name}": x.dtype for name, x in differentiable(*call[:2]).items()}
@@ -142,7 +147,7 @@ def new_memory_is_nan():
         torch.use_deterministic_algorithms(False)
 
 
-def assert_conforms(function, call, oracle=None, limit=None):
+def assert_conforms(function, call, expected=None, limit=None):
     """The call is accurate, leaves what it was given as it was, and returns none of it."""
     given = differentiable(*call[:2]) | {f"the gradient of {name}": seed for name, seed in call.seeds.items()}
     before = {name: (x.clone(), x._version) for name, x in given.items()}
@@ -154,14 +159,21 @@ def assert_conforms(function, call, oracle=None, limit=None):
         assert ((x == values) | (x.isnan() & values.isnan())).all(), f"{name} was modified"
         assert x._version == version, f"{name} was written in place"
         assert x.untyped_storage().data_ptr() not in results, f"a result shares memory with {name}"
-    assert_accurate(actual, call, oracle, limit)
+    assert_accurate(actual, call, expected, limit)
     return actual
 
 
-def check(target, case, dtype=torch.float32, *, seed=0, through=lambda function: function, **judging):
+@functools.lru_cache(maxsize=32)
+def _shared_answer(case, dtype, seed, oracle):
+    """The CPU's backends run the same cases one after the other."""
+    return answer(case.build("cpu", dtype, seed), oracle)
+
+
+def check(target, case, dtype=torch.float32, *, seed=0, through=lambda function: function, oracle=None, limit=None):
     """Run a case on a target. `through` wraps the operation in something that must not change its results."""
     call = case.build(target.device, dtype, seed)
-    return assert_conforms(through(getattr(target, case.operation)), call, **judging)
+    expected = _shared_answer(case, dtype, seed, oracle) if target.device == "cpu" else answer(call, oracle)
+    return assert_conforms(through(getattr(target, case.operation)), call, expected, limit)
 
 
 def in_pieces(cuts):

@@ -20,19 +20,19 @@ from tests.ops.recurrences.oracle import assert_conforms, check, differentiable,
 
 
 def small_if_interpreted(target, case):
-    return replace(case, batch=1, heads=1, value_dim=24, slots=16) if target.interpreted else case
+    return replace(case, batch=1, channels=12, heads=1, value_dim=24, slots=16) if target.interpreted else case
 
 
 @on_every_target
 @each_operation
 def test_across_a_chunk_boundary_with_any_gates(target, operation):
-    check(target, small_if_interpreted(target, Case(operation, length=83, gates="any", layout="amid NaN")))
+    check(target, small_if_interpreted(target, Case(operation, length=67, gates="any", layout="amid NaN")))
 
 
 @on_every_target
 @each_operation
 def test_without_states(target, operation):
-    check(target, small_if_interpreted(target, Case(operation, state=False, final=False)))
+    check(target, small_if_interpreted(target, Case(operation, length=14, state=False, final=False)))
 
 
 @on_every_target

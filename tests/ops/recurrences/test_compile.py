@@ -11,6 +11,8 @@ from tests.ops.recurrences.oracle import assert_accurate, assert_conforms, evalu
 from tests.ops.targets import on_targets
 
 TINY = {"batch": 1, "length": 5, "channels": 3, "heads": 1, "key_dim": 2, "value_dim": 3, "slots": 2}
+# `portable` goes through the same operations, and has no shapes of its own to trace.
+on_kernels = on_targets(lambda target: target.backend == "cpu" or target == ("triton", "cuda"))
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +26,7 @@ def compiled(target, call, **options):
     return torch.compile(lambda **arguments: function(**arguments, backend=target.backend), fullgraph=True, **options)
 
 
-@on_quick_targets
+@on_kernels
 @each_operation
 @pytest.mark.parametrize("packed", [False, True], ids=["batch", "packed"])
 def test_one_graph_serves_every_length(target, operation, packed):
@@ -48,7 +50,7 @@ def test_a_compiled_step(target, operation):
     assert_conforms(compiled(target, call, backend="aot_eager"), call)
 
 
-@on_targets(lambda target: target.backend == "cpu" or target == ("triton", "cuda"))
+@on_kernels
 @each_operation
 def test_inductor_accepts_the_strides(target, operation):
     """Inductor asserts that each result has the strides that the fake kernel promised."""

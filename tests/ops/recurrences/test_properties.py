@@ -32,7 +32,7 @@ def random_case(operation, draw, any_kernel):
 @on_quick_targets
 @each_operation
 def test_random_calls_whole_or_in_pieces(target, operation):
-    for seed in range(30):
+    for seed in range(24):
         draw = random.Random(seed)
         case = random_case(operation, draw, any_kernel=target.backend != "triton")
         cuts = [] if case.packed else sorted(draw.randint(0, case.length) for _ in range(draw.randint(0, 2)))

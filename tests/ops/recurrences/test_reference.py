@@ -9,13 +9,14 @@ import torch
 from optimum.attune import ops
 from tests.ops.recurrences.cases import GATES, STATE_PARTS, Case, each_operation
 from tests.ops.recurrences.closed_forms import closed_form
-from tests.ops.recurrences.oracle import assert_accurate, assert_conforms, evaluate, on_backend
+from tests.ops.recurrences.oracle import answer, assert_accurate, assert_conforms, evaluate, limits_for, on_backend
 
 SMALL = {"length": 19, "channels": 6, "key_dim": 3, "value_dim": 5, "slots": 4}
 
 
 def assert_matches_closed_form(case):
-    assert_conforms(on_backend(case.operation, "reference"), case.build("cpu", torch.float64), closed_form)
+    call = case.build("cpu", torch.float64)
+    assert_conforms(on_backend(case.operation, "reference"), call, answer(call, closed_form))
 
 
 @each_operation
@@ -72,6 +73,7 @@ def test_the_oracle_notices_an_error_in_any_result(operation, dtype, error):
     call = Case(operation, **SMALL).build("cpu", dtype)
     right = evaluate(on_backend(operation, "reference"), call)
     assert len(right) >= 6 + len(STATE_PARTS[operation])
+    expected, limit = answer(call), limits_for(call)
     for name, value in right.items():
         with pytest.raises(AssertionError, match=f"'{name}: "):
-            assert_accurate(right | {name: value * (1 + error)}, call)
+            assert_accurate(right | {name: value * (1 + error)}, call, expected, limit)

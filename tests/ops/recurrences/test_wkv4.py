@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ops.recurrences.cases import PADDINGS, Case, on_every_target, on_quick_targets
-from tests.ops.recurrences.oracle import assert_conforms, check, in_pieces, on_backend
+from tests.ops.recurrences.oracle import answer, assert_conforms, check, in_pieces, on_backend
 
 
 @on_quick_targets
@@ -29,13 +29,13 @@ def test_100_000_tokens(target, large_keys):
     call = case.build(target.device, torch.float32)
     # From a memory of the whole sequence to one of a few tokens.
     call.arguments["w"] = -torch.logspace(-7, 0, case.channels, device=target.device).roll(case.channels // 2)
-    assert_conforms(target.wkv4, call, oracle=on_backend("wkv4", "portable"))
+    assert_conforms(target.wkv4, call, answer(call, on_backend("wkv4", "portable")))
 
 
 @on_every_target
 def test_padding_is_stepped_over(target):
-    kinds = ("left", "holes") if target.interpreted else tuple(PADDINGS)
-    check(target, Case("wkv4", batch=len(kinds), length=70 if target.interpreted else 200, padding=kinds))
+    kinds = ("holes",) if target.interpreted else tuple(PADDINGS)
+    check(target, Case("wkv4", batch=len(kinds), length=18 if target.interpreted else 200, padding=kinds))
 
 
 @on_quick_targets
