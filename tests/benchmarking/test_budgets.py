@@ -21,6 +21,8 @@ from optimum import attune
 from optimum.attune.benchmarking import Budget, count_budget
 from optimum.attune.benchmarking.budget import Cost, Line
 from optimum.attune.patches.attention import forward as attention_forward
+from tests.ops.recurrences.cases import Case, each_operation
+from tests.ops.recurrences.oracle import evaluate, on_backend
 from tests.patches.constants.models import NormFactorAttention, NormFactorModel, tokens
 from tests.patches.tiny import batch_for, tiny_config, tiny_model
 
@@ -122,7 +124,11 @@ def check(budget, name, step, backend="portable"):
     ours, others = split(budget)
     if extra := others.excess_over(stock_budget(name, step)):
         raise AssertionError(f"spent beyond the stock model: {extra}")
-    allowed = recorded(f"{name} {step} {backend}")
+    assert_as_recorded(ours, f"{name} {step} {backend}")
+
+
+def assert_as_recorded(ours, key):
+    allowed = recorded(key)
     if ours.total != allowed.total:
         raise AssertionError(
             f"spent {ours.total}, but {allowed.total} is recorded.\nMore: {ours.excess_over(allowed)}\n"
@@ -139,6 +145,23 @@ def test_patched_model_keeps_its_budget(name, step, backend):
     if os.environ.get("ATTUNE_RECORD_BUDGETS") == "1":
         record(f"{name} {step} {backend}", split(budget)[0])
     check(budget, name, step, backend)
+
+
+def recurrence_budget(operation, step, backend):
+    case = Case(operation, length=130, loss=("out",)) if step == "train" else Case(operation, length=1, loss=())
+    call = case.build("cpu", torch.float32)
+    return split(counted(lambda: evaluate(on_backend(operation, backend), call)))[0]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("step", STEPS)
+@each_operation
+def test_recurrence_keeps_its_budget(operation, step, backend):
+    budget = recurrence_budget(operation, step, backend)
+    assert (budget.total.operations, budget.total.copies, budget.total.host_reads) == (1 + (step == "train"), 0, 0)
+    if os.environ.get("ATTUNE_RECORD_BUDGETS") == "1":
+        record(f"{operation} {step} {backend}", budget)
+    assert_as_recorded(budget, f"{operation} {step} {backend}")
 
 
 def assert_caught(model, name, step, culprit):
