@@ -28,6 +28,13 @@ def test_every_operation_is_shown():
     assert {use.operation for use in USES} == set(attune.ops.__all__)
 
 
+def test_a_use_names_one_call(cli):
+    calls = cpu_calls(cli)
+    assert len(calls) == len(USES)
+    assert (calls["training"]["operation"], calls["decoding"]["operation"]) == ("attention", "attention")
+    assert why_not(calls["gsa decoding"])["sdpa"] == "does not implement gsa"
+
+
 def test_every_backend_is_chosen_or_explained(cli):
     for call in cpu_calls(cli).values():
         assert {call["chosen"], *why_not(call)} >= {"triton", "sdpa", "cpu", "portable", "reference"}

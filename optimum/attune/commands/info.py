@@ -34,6 +34,12 @@ USES = (
     Use("attention", "training, window and soft cap", (*_TRAINING, "window", "softcap")),
     Use("attention", "encoder, bias and dropout", ("key_mask", "bias", "dropout", "backward")),
     Use("attention", "decoding", ("grouped_heads", "unequal_lengths", "short_query")),
+    # Programs may look a call up by its use alone, so no two have one name.
+    *(
+        Use(operation, f"{operation} {name}", features)
+        for operation in ("wkv4", "wkv6", "gsa")
+        for name, features in (("training", ("backward",)), ("decoding", ("initial_state", "final_state", "one_token")))
+    ),
 )
 
 
@@ -56,7 +62,8 @@ def run(args: Namespace) -> int:
 
 def _choice(use: Use, device: torch.device, requested: str | None) -> dict[str, Any]:
     dtype = usual_dtype(device)
-    call = Call(use.operation, device, dtype, HEAD_SIZE, HEAD_SIZE, frozenset(use.features))
+    head_size = 1 if use.operation == "wkv4" else HEAD_SIZE
+    call = Call(use.operation, device, dtype, head_size, head_size, frozenset(use.features))
     try:
         chosen = registry.chosen_name(call)
     except registry.BackendError:
@@ -65,7 +72,7 @@ def _choice(use: Use, device: torch.device, requested: str | None) -> dict[str, 
         "operation": use.operation,
         "use": use.name,
         "dtype": str(dtype).removeprefix("torch."),
-        "head_dim": HEAD_SIZE,
+        "head_dim": head_size,
         "features": sorted(use.features),
         "chosen": chosen,
         "others": [
@@ -103,11 +110,13 @@ def _choices(calls: list[dict[str, Any]]) -> Table:
     ]
     always = [reason for reason in reasons[0] if all(reason in own for own in reasons)]
     first = calls[0]
-    title = f"{first['operation']} ({first['dtype']}, head size {first['head_dim']})"
+    size = f", head size {first['head_dim']}" if first["head_dim"] > 1 else ""
+    title = f"{first['operation']} ({first['dtype']}{size})"
     choices = table(title, "Backend", "Why not the others")
     for call, own in zip(calls, reasons, strict=True):
         backend = Text(call["chosen"], "bold green") if call["chosen"] else Text("none", "bold red")
-        choices.add_row(call["use"], backend, _reason_lines([reason for reason in own if reason not in always]))
+        use = call["use"].removeprefix(f"{call['operation']} ")
+        choices.add_row(use, backend, _reason_lines([reason for reason in own if reason not in always]))
     if always:
         choices.add_row(Text("all of these", "dim"), "", _reason_lines(always))
     return choices
