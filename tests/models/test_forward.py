@@ -128,6 +128,15 @@ def test_packed_documents_do_not_see_each_other(kind, boundaries):
     assert_close(model(following, state=packed.state).logits, model(following, state=apart[-1].state).logits)
 
 
+@pytest.mark.parametrize("name", ["rwkv6", "gsa"])
+@pytest.mark.parametrize("with_boundaries", [False, True])
+def test_the_flattening_collator_gives_the_loss_of_its_documents_apart(name, with_boundaries):
+    model, documents = model_of(name), random_ids(1, 9).split([6, 3], dim=1)
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_boundaries)
+    batch = collator([{"input_ids": ids[0].tolist()} for ids in documents])
+    assert_close(model(**batch).loss, sum(model(ids, labels=ids, num_items_in_batch=7).loss for ids in documents))
+
+
 @every_kind
 def test_no_call_reads_a_value_on_the_host(kind):
     model, ids = model_of(kind), random_ids(3, 9)

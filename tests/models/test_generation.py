@@ -85,6 +85,15 @@ def test_guidance_carries_its_own_cache(kind):
     assert_close(generated(model, ids, guidance_scale=3), generated(model, ids, guidance_scale=3, use_cache=False))
 
 
+def test_several_samples_start_from_their_own_rows_state():
+    model, ids = model_of("rwkv6"), random_ids(2, 8)
+    options = {"do_sample": True, "num_return_sequences": 3}
+    torch.manual_seed(1)
+    expected = generated(model, ids, **options)
+    torch.manual_seed(1)
+    assert_close(generated(model, ids[:, 5:], state=model(ids[:, :5]).state, **options), expected)
+
+
 def test_speculative_decoding_is_refused():
     with pytest.raises(ValueError, match="assisted generation is not supported"):
         model_of("rwkv6").generate(random_ids(1, 5), max_new_tokens=3, prompt_lookup_num_tokens=2)

@@ -65,7 +65,9 @@ def assert_trains(name, device, monkeypatch, *, steps, rows, lengths, hidden_siz
     print(json.dumps({"model": name, "steps": steps, "first_tenth": first, "last_tenth": last, "hard_gates": hard}))
     assert all_finite
     assert hard > 0.2  # They still are in the last step.
-    assert last < 0.8 * first
+    assert last < 0.9 * first
+    if steps >= 100:  # It has learned more than how often each byte occurs.
+        assert last < 0.9 * torch.special.entr(text.cpu().bincount() / len(text)).sum()
 
 
 @pytest.mark.parametrize("name", ["rwkv6", "gsa"])

@@ -99,10 +99,9 @@ def test_a_learned_state_starts_as_no_change_and_trains_alone():
         model(ids[:1], cu_seqlens=torch.tensor([0, 2, 6]))
 
 
-@both_models
-def test_lora_trains_saves_merges_and_generates(name, tmp_path):
-    head = "head" if name == "rwkv6" else "lm_head"
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=[head])
+@pytest.mark.parametrize(("name", "whole"), [("rwkv6", ["head"]), ("gsa", ["lm_head"]), ("gsa-2024", None)])
+def test_lora_trains_saves_merges_and_generates(name, whole, tmp_path):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=whole)
     model, ids = peft.get_peft_model(model_of(name), lora), random_ids(2, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     losses = []
@@ -116,9 +115,12 @@ def test_lora_trains_saves_merges_and_generates(name, tmp_path):
 
     logits, tokens = model(input_ids=ids).logits, model.generate(input_ids=ids[:1], max_new_tokens=3)
     model.save_pretrained(tmp_path)
-    for same in (attune.AutoModelForCausalLM.from_pretrained(tmp_path), model.merge_and_unload()):
+    copies = [peft.PeftModel.from_pretrained(model_of(name), tmp_path), model.merge_and_unload()]
+    if whole is None:  # From an adapter's folder, transformers 5.17 loses `modules_to_save` for every model.
+        copies.append(attune.AutoModelForCausalLM.from_pretrained(tmp_path))
+    for same in copies:
         assert_close(same(ids).logits, logits)
-        assert_close(same.generate(ids[:1], max_new_tokens=3), tokens)
+        assert_close(same.generate(input_ids=ids[:1], max_new_tokens=3), tokens)
 
 
 @both_models
