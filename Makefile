@@ -11,6 +11,8 @@ PICTURE ?= docs/dashboard.png
 CHROMIUM ?= chromium
 # The picture's filters, as the page's address shows them, such as search=backward
 VIEW ?=
+# The device of the test matrix: cpu, cuda, hpu, hpu-sim or triton-interpreter
+DEVICE ?= cpu
 # Further arguments for the target's command, such as: make test ARGS='-k window'
 ARGS ?=
 
@@ -31,7 +33,7 @@ INSTALL := $(PY) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
-.PHONY: help setup demo test lint perf-gate perf-record perf-accept dashboard dashboard-picture
+.PHONY: help setup demo test matrix matrix-table lint perf-gate perf-record perf-accept dashboard dashboard-picture
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -43,6 +45,13 @@ demo: $(HAS_PACKAGE) ## Measure a small pretrained model, stock against patched
 
 test: $(HAS_TOOLS) ## Run the tests
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+matrix: $(HAS_TOOLS) ## Run the test matrix on DEVICE, record its result, and rewrite the table
+	$(PY) -m pytest --device=$(DEVICE) --matrix-results=perf/results/matrix $(ARGS); \
+		status=$$?; $(PY) -m tests.matrix.table && exit $$status
+
+matrix-table: $(HAS_TOOLS) ## Rewrite the table in docs/matrix.md from the recorded results
+	$(PY) -m tests.matrix.table
 
 lint: $(HAS_TOOLS) ## Check style and types
 	$(PY) -m ruff check .

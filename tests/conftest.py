@@ -1,8 +1,14 @@
+import contextlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests import devices
+
+HERE = Path(__file__).parent
+MATRIX, SIMULATED = HERE / "matrix", HERE / "hpu_sim"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
@@ -11,8 +17,49 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    add = parser.getgroup("attune test matrix").addoption
+    with contextlib.suppress(ValueError):  # The benchmark suites have the same option.
+        add("--device", help="cpu, cuda, hpu, hpu-sim, triton-interpreter, or another type of device: run its matrix")
+    add("--backend", help="test this backend alone")
+    add(
+        "--matrix-results",
+        type=Path,
+        default=HERE.parent / "build" / "matrix",
+        metavar="FOLDER",
+        help="where a run with --device or --backend writes its result (default: build/matrix)",
+    )
+
+
+def pytest_configure(config):
+    name, backend = config.getoption("device", None), config.getoption("backend")
+    devices.choose(name, backend)
+    if name is None and backend is None:
+        return
+    if config.args_source != pytest.Config.ArgsSource.ARGS:
+        config.args = [str(MATRIX), *[str(SIMULATED)] * (name == devices.HPU_SIM)]
+    if not hasattr(config, "workerinput"):
+        from tests.matrix.recorder import Recorder
+
+        config.pluginmanager.register(Recorder(config.getoption("matrix_results")))
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.is_relative_to(SIMULATED) and devices.Choice.name != devices.HPU_SIM:
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """The other tests compute in float64 beside their inputs, which only CPUs and CUDA devices can be asked to do."""
+    if devices.current().device.type not in ("cpu", "cuda"):
+        others = [item for item in items if item.path.parent not in (MATRIX, SIMULATED)]
+        items[:] = [item for item in items if item.path.parent in (MATRIX, SIMULATED)]
+        config.hook.pytest_deselected(items=others)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    if item.get_closest_marker("gpu") and devices.current().device.type != "cuda":
         pytest.skip("needs a CUDA device")
 
 
@@ -24,5 +71,5 @@ def _same_start(monkeypatch):
 
 @pytest.fixture(scope="session")
 def device():
-    """The best device present."""
-    return torch.device("cuda" if HAS_GPU else "cpu")
+    """The one that --device picked, else the best present."""
+    return devices.current().device

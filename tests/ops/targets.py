@@ -1,4 +1,4 @@
-"""The device matrix: each backend on each device where it can be tested here."""
+"""Each backend on each device where it can be tested here, or on the one that --device picked."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from optimum.attune import BackendError, ops
+from tests import devices
 
 
 class Target(NamedTuple):
@@ -45,10 +46,18 @@ class Target(NamedTuple):
             pytest.skip(str(error))
 
 
-TARGETS = [Target("cpu", "cpu"), Target("portable", "cpu")]
-if not torch.cuda.is_available():
-    TARGETS.append(Target("triton", "cpu"))
-TARGETS += [Target("triton", "cuda"), Target("sdpa", "cuda"), Target("portable", "cuda")]
+_BY_DEVICE = {
+    "cpu": [Target("cpu", "cpu"), Target("portable", "cpu")],
+    devices.INTERPRETER: [Target("triton", "cpu")],
+    "cuda": [Target("triton", "cuda"), Target("sdpa", "cuda"), Target("portable", "cuda")],
+}
+_PRESENT = [name for name in _BY_DEVICE if name != devices.INTERPRETER or not torch.cuda.is_available()]
+TARGETS = [
+    target
+    for name in ([devices.Choice.name] if devices.Choice.name else _PRESENT)
+    for target in _BY_DEVICE.get(name, ())
+    if devices.Choice.backend in (None, target.backend)
+]
 
 
 def on_targets(wanted=lambda target: True):

@@ -2,11 +2,16 @@
 
 import torch
 
+from . import gaudi_bridge
+
 CPU = torch.device("cpu")
 
 
 def present_devices() -> list[torch.device]:
     """Each accelerator, then the CPU."""
+    # torch does not know of a Gaudi until its bridge is loaded, and a process uses one card.
+    if not isinstance(gaudi_bridge.find(), str):
+        return [torch.device("hpu", 0), CPU]
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return [CPU]

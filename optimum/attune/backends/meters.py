@@ -1,11 +1,12 @@
 """How work on each type of device is measured: waiting for it, its peak memory, and the hardware's name.
 
-This file imports nothing from the package, so that the timing gate can measure any revision with it.
+The meters import nothing from the package, so that the timing gate can measure any revision with them.
 """
 
 import contextlib
 import ctypes
 import gc
+import importlib
 import platform
 import subprocess
 import time
@@ -103,6 +104,41 @@ class CpuMeter(Meter):
                 return now - waited
 
 
+class HpuMeter(Meter):
+    """Gaudi's functions take no device: a process has one card."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._mark_step = importlib.import_module("habana_frameworks.torch.core").mark_step  # Creates torch.hpu.
+        super().__init__(device)
+        self._hpu = torch.hpu  # type: ignore[attr-defined]
+
+    def synchronize(self) -> None:
+        self._mark_step()
+        self._hpu.synchronize()
+
+    def hardware(self) -> str:
+        return self._hpu.get_device_name()
+
+    def peak_memory(self, call: Callable[[], object]) -> int | None:
+        self.synchronize()
+        self._hpu.reset_peak_memory_stats()
+        before = self._hpu.memory_allocated()
+        self._submitted(call)
+        self.synchronize()
+        return self._hpu.max_memory_allocated() - before
+
+    def elapsed(
+        self, call: Callable[[], object], repeats: int = 1, clock: Callable[[], float] = time.perf_counter
+    ) -> float:
+        return super().elapsed(lambda: self._submitted(call), repeats, clock)
+
+    def _submitted(self, call: Callable[[], object]) -> object:
+        """Lazy mode would join repeated calls into one graph, and skip work whose result is no longer held."""
+        result = call()
+        self._mark_step()
+        return result
+
+
 def _resident_high_water() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
@@ -115,7 +151,7 @@ def _seconds_waited_for_a_core() -> float:
         return 0.0
 
 
-_METERS: dict[str, type[Meter]] = {"cpu": CpuMeter}
+_METERS: dict[str, type[Meter]] = {"cpu": CpuMeter, "hpu": HpuMeter}
 
 
 def meter_for(device: torch.device | str) -> Meter:
@@ -125,4 +161,6 @@ def meter_for(device: torch.device | str) -> Meter:
 
 def best_device() -> torch.device:
     """The accelerator if one is present, else the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    from .inventory import present_devices
+
+    return torch.device(present_devices()[0].type)

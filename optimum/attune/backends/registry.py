@@ -13,6 +13,7 @@ import torch
 
 from .base import Backend, BackendError, Call
 from .cpu import CpuBackend
+from .hpu import HpuBackend
 from .portable import PortableBackend
 from .reference import ReferenceBackend
 from .sdpa import SdpaBackend
@@ -22,7 +23,7 @@ ENTRY_POINT_GROUP = "optimum.attune.backends"
 ENVIRONMENT_VARIABLE = "ATTUNE_BACKEND"
 
 REFERENCE = ReferenceBackend()
-_BUILT_IN = (TritonBackend(), SdpaBackend(), CpuBackend(), PortableBackend(), REFERENCE)
+_BUILT_IN = (TritonBackend(), SdpaBackend(), CpuBackend(), HpuBackend(), PortableBackend(), REFERENCE)
 _backends: dict[str, Backend] = {backend.name: backend for backend in _BUILT_IN}
 _Fields = tuple[str, torch.device, torch.dtype, int, int]  # those of `Call` before its features
 _choices: dict[tuple[_Fields, tuple[str, ...], str | None], str] = {}

@@ -25,14 +25,16 @@ import math
 import os
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 FORMAT = "attune-results"
 VERSION = 1
 MAX_BYTES = 256 * 2**20
 OURS, PEER, OTHER = "ours", "peer", "other"
+Parsed = TypeVar("Parsed")
 _SUMMARY = ("median", "q1", "q3", "rounds")
 _QUARTILE_IN_SIGMAS = statistics.NormalDist().inv_cdf(0.75)
 
@@ -101,6 +103,11 @@ def file_name_part(text: str) -> str:
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Read a results file of either form."""
+    return load_json(path, parse_run)
+
+
+def load_json(path: str | os.PathLike[str], parse: Callable[[Any], Parsed]) -> Parsed:
+    """What `parse` makes of a file's JSON. Every problem becomes a `ResultsError` that names the file."""
     try:
         with open(path, "rb") as file:
             content = b"" if (too_large := os.fstat(file.fileno()).st_size > MAX_BYTES) else file.read(MAX_BYTES + 1)
@@ -108,7 +115,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
             raise ResultsError(f"larger than the limit of {MAX_BYTES // 2**20} MiB")
         if not content.strip():
             raise ResultsError("the file is empty")
-        return parse_run(json.loads(content))  # Given bytes, json finds the encoding and drops a BOM.
+        return parse(json.loads(content))  # Given bytes, json finds the encoding and drops a BOM.
     except OSError as error:
         problem = error.strerror or str(error)
     except ResultsError as error:
@@ -121,14 +128,18 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def save_run(run: Run, path: str | os.PathLike[str]) -> None:
-    """Write the stored form, one benchmark a line. An older file is replaced only by a complete one."""
+    """Write the stored form, one benchmark a line."""
     header = {"format": FORMAT, "version": VERSION, **_without_blanks(vars(run))}
     header.pop("benchmarks")
     lines = [json.dumps(_stored(benchmark), separators=(",", ":")) for benchmark in run.benchmarks]
-    path = Path(path)
+    write_whole(Path(path), json.dumps(header)[:-1] + ', "benchmarks": [\n' + ",\n".join(lines) + "\n]}\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """An older file is replaced only by a complete one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(header)[:-1] + ', "benchmarks": [\n' + ",\n".join(lines) + "\n]}\n")
+    partial.write_text(text)
     partial.replace(path)
 
 

@@ -13,7 +13,7 @@ from . import UsageError
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "folder", metavar="FOLDER", type=Path, help="pytest-benchmark JSON or stored results, at any depth"
+        "folder", metavar="FOLDER", type=Path, help="pytest-benchmark JSON, stored or matrix results, at any depth"
     )
     parser.add_argument("-o", "--output", metavar="FILE.html", type=Path, required=True, help="the page to write")
 
@@ -22,15 +22,15 @@ def run(args: Namespace) -> int:
     if args.output.is_dir() or args.output.suffix.lower() == ".json":
         raise UsageError(f"--output must name an HTML file, not a folder or results: {args.output}")
     try:
-        runs, skipped = read_folder(args.folder)
+        runs, matrices, skipped = read_folder(args.folder)
         for problem in skipped:
             print(f"skipped {problem}", file=sys.stderr)
-        if not runs:
+        if not runs and not matrices:
             raise UsageError(f"{args.folder} holds no usable benchmark results")
-        page = render(page_data(runs, skipped))
+        page = render(page_data(runs, skipped, matrices))
     except ResultsError as error:
         raise UsageError(error) from None
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(page, encoding="utf-8", newline="\n")
-    print(f"wrote {args.output} (runs: {len(runs):,}, files skipped: {len(skipped):,})")
+    print(f"wrote {args.output} (runs: {len(runs) + len(matrices):,}, files skipped: {len(skipped):,})")
     return 0

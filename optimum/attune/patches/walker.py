@@ -12,6 +12,7 @@ from .constants import repair_constants, restore_constants
 from .own_models import release_backend, tie_backend
 from .report import Entry, Report, without_superseded
 from .rwkv4 import restore_rwkv4, switch_rwkv4
+from .static import keep_shapes_static, restore_shapes
 
 
 class Options(NamedTuple):
@@ -32,6 +33,7 @@ PATCHES = (
     Patch(lambda model, options, rollback: switch_attention(model, options.backend, rollback), restore_attention),
     Patch(lambda model, options, rollback: switch_rwkv4(model, options.backend, rollback), restore_rwkv4),
     Patch(lambda model, options, rollback: tie_backend(model, options.backend, rollback), release_backend),
+    Patch(lambda model, options, rollback: keep_shapes_static(model, rollback), restore_shapes),
     # Atomic by itself, but pushes no undoing: it must stay last.
     Patch(lambda model, options, rollback: repair_constants(model), restore_constants),
 )

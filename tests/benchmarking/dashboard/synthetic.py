@@ -3,6 +3,7 @@
 import random
 from datetime import datetime, timedelta, timezone
 
+from optimum.attune.benchmarking.matrix import Cell, MatrixRun
 from optimum.attune.benchmarking.results import Benchmark, Run, save_run
 
 START = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -39,3 +40,31 @@ def save(runs, folder):
     for run in runs:
         save_run(run, folder / run.setup / f"{run.commit[:12]}.json")
     return folder
+
+
+def _cells(*rows):
+    return tuple(Cell("attention", backend, "float32", *rest) for backend, *rest in rows)
+
+
+MATRIX_RUNS = [
+    MatrixRun(
+        "cpu",
+        _cells(
+            ("portable", "causal", "passed"),
+            ("hpu", "causal", "unsupported", "needs hpu tensors"),
+            ("hpu", "cap", "unsupported", "no soft cap; needs hpu tensors"),
+        ),
+    ),
+    MatrixRun(
+        "hpu-sim",
+        _cells(
+            ("portable", "causal", "passed"),
+            ("portable", "cap", "failed", "out: 1e-2 > 1e-4"),
+            ("hpu", "causal", "passed"),
+            ("hpu", "cap", "unsupported", "no soft cap"),
+        ),
+        simulated=True,
+        mode="lazy",
+        versions={"torch": "2.13"},
+    ),
+]

@@ -6,8 +6,9 @@ import pytest
 
 from optimum.attune.benchmarking.dashboard.data import page_data
 from optimum.attune.benchmarking.dashboard.page import render
+from optimum.attune.benchmarking.matrix import Cell, MatrixRun
 
-from .synthetic import commit_of, make_run
+from .synthetic import MATRIX_RUNS, commit_of, make_run
 
 playwright = pytest.importorskip("playwright.sync_api", reason="driving a browser needs the dev extra")
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -42,9 +43,9 @@ def show(browser, tmp_path):
     """Opens a page offline. It must log nothing, raise nothing and ask for no other file."""
     events, contexts = [], []
 
-    def open_page(runs=RUNS, skipped=(), address="", **options):
+    def open_page(runs=RUNS, skipped=(), address="", matrices=(), **options):
         file = tmp_path / "page.html"
-        file.write_text(render(page_data(runs, list(skipped))), encoding="utf-8")
+        file.write_text(render(page_data(runs, list(skipped), matrices)), encoding="utf-8")
         contexts.append(browser.new_context(offline=True, **{"viewport": {"width": 1280, "height": 900}, **options}))
         page = contexts[-1].new_page()
         for event in ("pageerror", "console", "dialog"):
@@ -149,7 +150,9 @@ def test_names_from_files_stay_text(show):
     rivals = {MARKUP: ("ours", 1.0), f"{MARKUP} peer": ("peer", 1.0)}
     fields = {"commit": MARKUP, "subject": MARKUP, "hardware": MARKUP, "versions": {MARKUP: MARKUP}}
     runs = [make_run(i, {f"{MARKUP}: {MARKUP}": 1 + i}, cases=[MARKUP], rivals=rivals, **fields) for i in range(2)]
-    page = show(runs, skipped=[MARKUP])
+    matrix = MatrixRun(MARKUP, (Cell(*[MARKUP] * 4, "unsupported", MARKUP),), hardware=MARKUP)
+    page = show(runs, skipped=[MARKUP], matrices=[matrix])
+    assert page.locator("#matrix").text_content().count(MARKUP) == 8
     assert page.locator("img").count() == 0
     for selector in ("#skipped li", "#glance h3", "#glance td", "#regressions li", "article h3", "article td"):
         assert MARKUP in texts(page, selector)[0]
@@ -171,3 +174,17 @@ def test_only_charts_near_the_screen_are_drawn(show):
     assert page.locator("canvas").count() < 10
     page.get_by_role("button", name="case 39").click()
     playwright.expect(page.locator("article").last.locator("canvas")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("runs", [RUNS, []], ids=["with benchmarks", "alone"])
+def test_the_matrix_tells_hardware_from_simulation(show, runs):
+    page = show(runs, matrices=MATRIX_RUNS, viewport={"width": 340, "height": 900})
+    assert [" ".join(text.split()) for text in texts(page, "#matrix td")] == [
+        *("attention", "portable", "passed on hardware", "not run", "not run", "failed 1 of 2"),
+        *("attention", "hpu", "unsupported needs hpu tensors", "not run", "not run"),
+        "passed in simulation 1 of 2 no soft cap",
+    ]
+    page.locator("#matrix .failed summary").click()
+    assert page.get_by_text("cap, float32: failed (out: 1e-2 > 1e-4)").is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    assert not page.locator("#nothing").is_visible()

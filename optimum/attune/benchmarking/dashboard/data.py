@@ -1,11 +1,12 @@
 """What the page's script is given: for each history, a column of values per benchmark, with one entry a run."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..compare import CONFIDENCE, THRESHOLD
 from ..intervals import time_ratio
+from ..matrix import MatrixRun, matrix_table
 from ..results import OURS, Benchmark, ResultsError, Run
 from .folder import histories, libraries_of, moment_of
 from .regressions import Point, best_peer, find_regressions, speed_against
@@ -13,11 +14,16 @@ from .regressions import Point, best_peer, find_regressions, speed_against
 MAX_POINTS = 2_000_000
 
 
-def page_data(runs: list[Run], skipped: list[str]) -> dict[str, Any]:
+def page_data(runs: list[Run], skipped: list[str], matrices: Sequence[MatrixRun] = ()) -> dict[str, Any]:
     found = [(history, _points(history)) for history in histories(runs)]
     if sum(len(history) * len(rivals) for history, cases in found for rivals in cases.values()) > MAX_POINTS:
         raise ResultsError(f"the runs times their benchmarks exceed the limit of {MAX_POINTS:,}; name a subfolder")
-    return {"threshold": THRESHOLD, "skipped": skipped, "setups": [_setup(*pair) for pair in found]}
+    return {
+        "threshold": THRESHOLD,
+        "skipped": skipped,
+        "setups": [_setup(*pair) for pair in found],
+        "matrix": matrix_table(list(matrices)) if matrices else None,
+    }
 
 
 def _points(history: list[Run]) -> dict[str, dict[str, list[Point]]]:

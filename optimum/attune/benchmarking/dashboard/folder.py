@@ -6,27 +6,33 @@ from collections import defaultdict
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ..results import ResultsError, Run, load_run
+from ..matrix import MatrixRun, is_matrix, parse_matrix
+from ..results import ResultsError, Run, load_json, parse_run
 
 MAX_FILES = 20_000
 
 
-def read_folder(folder: Path) -> tuple[list[Run], list[str]]:
-    """The runs in every JSON file under `folder`, and what is wrong with each file that was skipped."""
+def read_folder(folder: Path) -> tuple[list[Run], list[MatrixRun], list[str]]:
+    """The benchmark and matrix runs under `folder`, and what is wrong with each JSON file that was skipped."""
     if not folder.is_dir():
         raise ResultsError(f"{folder} is not a folder")
     found = (path for path in folder.rglob("*.[jJ][sS][oO][nN]") if path.is_file() or not path.exists())
     paths = sorted(itertools.islice(found, MAX_FILES + 1))
     if len(paths) > MAX_FILES:
         raise ResultsError(f"{folder} holds more than the limit of {MAX_FILES:,} JSON files")
-    runs, skipped = [], []
+    read: list[Run | MatrixRun] = []
+    skipped = []
     for path in paths:
         try:
-            runs.append(load_run(path))
+            read.append(load_json(path, _parse))
         except ResultsError as error:
             # The page may be published, so it does not say where the folder was.
             skipped.append(path.relative_to(folder).as_posix() + str(error).removeprefix(os.fspath(path)))
-    return runs, skipped
+    return [run for run in read if isinstance(run, Run)], [run for run in read if isinstance(run, MatrixRun)], skipped
+
+
+def _parse(document: object) -> Run | MatrixRun:
+    return parse_matrix(document) if is_matrix(document) else parse_run(document)
 
 
 def _parse_time(text: str | None) -> datetime | None:

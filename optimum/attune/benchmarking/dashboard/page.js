@@ -351,9 +351,33 @@ function render() {
   showGlance(views);
   showRegressions(views);
   find("main").hidden = !views.length;
-  find("#nothing").hidden = views.length > 0;
+  find("#nothing").hidden = views.length > 0 || !data.setups.length;
   shown = new Map(views.map((view) => [view.plot, view]));
   for (const plot of shown.keys()) nearScreen.observe(plot);
+}
+
+// The test matrix
+
+function matrixEntry({ status, counts, reasons, cells }) {
+  const className = status.replaceAll(" ", "-");
+  if (!cells.length) return cell(className, status);
+  const share = status.startsWith("passed") ? counts.passed : counts[status];
+  const title = element("summary", {}, status, " ", note(share < cells.length ? `${share} of ${cells.length}` : null));
+  const lines = cells.map(([dtype, feature, outcome, reason]) =>
+    element("li", {}, `${feature}, ${dtype}: ${outcome}${reason ? ` (${reason})` : ""}`),
+  );
+  const details = element("details", {}, title, element("ul", { className: "note" }, ...lines));
+  return cell(className, details, reasons.length ? note(reasons.join("; ")) : null);
+}
+
+function showMatrix({ columns, rows }) {
+  const titles = columns.map(({ name, origin }) => element("th", {}, element("b", {}, name), element("p", {}, origin)));
+  find("#matrix table").append(
+    element("tr", {}, element("th", {}), element("th", {}, "backend"), ...titles),
+    ...rows.map((row) => element("tr", {}, cell("", row.subject), cell("", row.backend), ...row.entries.map(matrixEntry))),
+  );
+  find("#matrix").hidden = find("#to-matrix").hidden = false;
+  find("#to-matrix").onclick = () => find("#matrix").scrollIntoView();
 }
 
 function start() {
@@ -367,6 +391,8 @@ function start() {
   find("#skipped").hidden = !data.skipped.length;
   find("#skipped summary").textContent = `${counted(data.skipped.length, "file")} skipped`;
   for (const problem of data.skipped) find("#skipped ul").append(element("li", {}, problem));
+
+  if (data.matrix) showMatrix(data.matrix);
 
   form.onsubmit = (event) => event.preventDefault();
   document.addEventListener("input", () => (writeAddress(), render()));

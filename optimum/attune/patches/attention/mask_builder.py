@@ -77,6 +77,8 @@ def _from_rule(
         key_count = q_offset + q_len - kv_offset
         if not 0 < key_count <= k_len or (key_count != k_len and not rule.causal):
             return None
+        if q_len == 1 and key_count != k_len and devices.compiles_each_shape(device):
+            return None  # Leaving out a static cache's empty slots would give each token a shape of its own.
 
     cu_seqlens = None
     if rule.documents is not None:

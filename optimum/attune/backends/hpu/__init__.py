@@ -1,0 +1,47 @@
+"""Intel Gaudi. Written against the bridge's API and checked in simulation; it has not run on a card."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import gaudi_bridge
+from ..base import Call, wrong_device
+from ..portable import PortableBackend
+from .attention import fused_attention
+
+_NOT_FUSED = {
+    "softcap": "FusedSDPA has no soft cap",
+    "sinks": "FusedSDPA has no documented backward for sinks",
+    "bias_gradient": "FusedSDPA gives a bias no gradient",
+}
+
+
+class HpuBackend(PortableBackend):
+    """The recurrences are `portable`'s: chunked matrix products in static shapes are what a Gaudi wants."""
+
+    name = "hpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fused_sdpa: Any = None  # Set when a call is accepted, so that torch.compile never traces the search.
+
+    def reasons(self, call: Call) -> list[str]:
+        found = gaudi_bridge.find()
+        reasons = wrong_device(call, "hpu")
+        if isinstance(found, str):
+            return [*reasons, found]
+        if call.dtype == torch.float64:
+            reasons.append("Gaudi holds float64 as float32")
+        if call.operation == "attention":
+            self._fused_sdpa = found.fused_sdpa
+            reasons += [found.no_fused_sdpa] if found.no_fused_sdpa else []
+            reasons += ["FusedSDPA is not documented for float16"] if call.dtype == torch.float16 else []
+            reasons += [reason for feature, reason in _NOT_FUSED.items() if feature in call.features]
+        return reasons + super().reasons(call)
+
+    def priority(self, call: Call) -> int | None:
+        return 50
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, softcap: Any, sinks: Any, **options: Any) -> Tensor:
+        return fused_attention(self._fused_sdpa, q, k, v, **options)

@@ -1,0 +1,133 @@
+"""`generate` with its growing tensors on the host, so that the device sees only the shapes of `Steps`.
+
+transformers' own loops run unchanged, on a shallow copy of the model that lives for one call.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import GenerationMode
+from transformers.utils import ModelOutput
+
+from ...backends import devices
+from ...models.recurrent.cache import RecurrentCache
+from .steps import Steps, objection
+
+_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+# These would show the padding, run the model by themselves, or depend on the device's random numbers.
+_OTHER_OPTIONS = (
+    *("output_attentions", "output_hidden_states", "prefill_chunk_size", "watermarking_config"),
+    *("token_healing", "is_assistant"),
+)
+_GROWING = ("attention_mask", "position_ids")
+_PROMPT = ("inputs", "input_ids", *_GROWING)
+_HELPERS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer", "synced_gpus")
+
+
+def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not devices.compiles_each_shape(model.device) or len(args) > 2 or objection(model):
+        return type(model).generate(model, *args, **kwargs)
+    twin = _copy_as(_with_static_loops(type(model)), model)
+    if model.config.is_encoder_decoder:
+        return twin.generate(*args, **kwargs)
+
+    named = dict(zip(("inputs", "generation_config"), args, strict=False), **kwargs)
+    config, rest = model._prepare_generation_config(named.pop("generation_config", None), **named)
+    prompt = rest.get("inputs", rest.get("input_ids"))
+    given = {name for name, value in rest.items() if value is not None}
+    if not isinstance(prompt, Tensor) or not given <= {*_PROMPT, *_HELPERS} or not _is_plain(config):
+        return type(model).generate(model, *args, **kwargs)
+    twin._callers = prompt.device, list(rest.get("logits_processor") or ())
+    args, on_host = _moved((args, {name: kwargs[name] for name in _PROMPT if name in kwargs}), "cpu")
+    return twin.generate(*args, **{**kwargs, **on_host})
+
+
+def _is_plain(config: GenerationConfig) -> bool:
+    return (
+        config.get_generation_mode() in _MODES
+        and config.use_cache is not False
+        and config.cache_implementation in (None, "static")
+        and config.guidance_scale in (None, 1)
+        and not any(getattr(config, name, None) for name in _OTHER_OPTIONS)
+    )
+
+
+def _copy_as(model_class: type, model: Any) -> Any:
+    copy: Any = object.__new__(model_class)
+    vars(copy).update(vars(model))
+    vars(copy).pop("generate", None)
+    return copy
+
+
+@functools.cache
+def _with_static_loops(model_class: Any) -> type:
+    """`generate` looks its loop up on the class, and a model's own `generate`, as Whisper's, may call it many times."""
+    loops = {name: functools.partialmethod(_decode, model_class, name) for name in ("_sample", "_beam_search")}
+    return type(model_class.__name__, (model_class,), {"__module__": model_class.__module__, "_callers": None, **loops})
+
+
+def _decode(
+    twin: Any,
+    model_class: type,
+    loop_name: str,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    **inputs: Any,
+) -> Any:
+    looper, loop = _copy_as(model_class, twin), getattr(model_class, loop_name)
+    caches = [name for name, value in inputs.items() if isinstance(value, Cache)]
+    if not _is_plain(generation_config) or any(getattr(inputs[name], "_is_user_defined", False) for name in caches):
+        return loop(looper, input_ids, logits_processor, stopping_criteria, generation_config, **inputs)
+
+    steps = Steps(_copy_as(model_class, twin), input_ids.shape[1], generation_config.max_length)
+    inputs.update({name: steps.static(inputs[name]) for name in caches})
+    inputs.update({name: _moved(inputs[name], "cpu") for it in _GROWING if (name := steps.prefix + it) in inputs})
+    looper.prepare_inputs_for_generation = steps
+    # Ranks agree on stopping through the device's collectives.
+    looper._has_unfinished_sequences = lambda *state, device: twin._has_unfinished_sequences(*state, steps.device)
+
+    # Processors and criteria that were made for the caller's device may hold tensors there.
+    home, theirs = twin._callers or (input_ids.device, logits_processor)
+    processors: list[Any] = []
+    for are_theirs, group in itertools.groupby(logits_processor, theirs.__contains__):
+        together = LogitsProcessorList(group)
+        processors.append(_called_on(home, together) if are_theirs else together)
+    criteria = (it if _follows_its_input(it) else _called_on(home, it) for it in stopping_criteria)
+    helpers = LogitsProcessorList(processors), StoppingCriteriaList(criteria)
+    result = loop(looper, input_ids.cpu(), *helpers, generation_config, **inputs)
+    if isinstance(result, ModelOutput):
+        return type(result)(**{name: _for_caller(value, home, steps.padding) for name, value in result.items()})
+    return result.to(home)
+
+
+def _for_caller(value: Any, home: torch.device, padding: int) -> Any:
+    if isinstance(value, Cache):
+        return None  # It holds the padding and cannot grow, so going on from it would be wrong.
+    if isinstance(value, RecurrentCache):
+        return RecurrentCache(value.layers, value.tokens - padding)
+    return value if isinstance(value, list) else _moved(value, home)  # A list is RWKV-4's state.
+
+
+def _follows_its_input(criterion: object) -> bool:
+    return type(criterion).__module__ == StoppingCriteriaList.__module__
+
+
+def _called_on(device: torch.device, helper: Callable[..., Any]) -> Callable[..., Any]:
+    def call(input_ids: Tensor, scores: Any) -> Any:
+        return _moved(helper(*_moved((input_ids, scores), device)), "cpu")
+
+    if hasattr(helper, "eos_token_id"):  # The loop pads finished rows if a criterion has one.
+        call.eos_token_id = helper.eos_token_id  # type: ignore[attr-defined]
+    return call
+
+
+def _moved(tree: Any, device: torch.device | str) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), tree)

@@ -1,0 +1,95 @@
+"""The inputs of each step of generation, in shapes that repeat."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache, EncoderDecoderCache, RwkvForCausalLM, StaticCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ...models.recurrent.causal_lm import CausalLM
+from ..attention.setting import NAME
+from ..rwkv4.binding import is_bound
+from ..rwkv4.causal_lm import reorder_state
+
+SMALLEST_BUCKET = 32
+_WHISPER = "WhisperForConditionalGeneration"
+
+
+def bucket(length: int) -> int:
+    """The first of 32, 48, 64, 96, 128, 192, ... that holds `length`: two shapes per doubling, under a third wasted."""
+    power = max(1 << (length - 1).bit_length(), SMALLEST_BUCKET)
+    return power * 3 // 4 if power > SMALLEST_BUCKET and length <= power * 3 // 4 else power
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether its state has one size, and padding leaves that untouched."""
+    if isinstance(model, CausalLM):
+        return True
+    # A subclass of RWKV-4 with a forward of its own may drop the mask.
+    return is_bound(model, "_reorder_cache", reorder_state) and type(model).forward is RwkvForCausalLM.forward
+
+
+def _preparer(model: Any) -> str:
+    return next(base.__name__ for base in type(model).__mro__ if "prepare_inputs_for_generation" in vars(base))
+
+
+def objection(model: Any) -> str | None:
+    """Why padding the prompt, or a static cache, might change this model's results."""
+    if is_recurrent(model):
+        return None
+    config = model.config.get_text_config(decoder=True)
+    if config._attn_implementation != NAME:
+        return "its attention is not patched"
+    if not model._can_compile_fullgraph:
+        return "transformers does not declare it fit for a static cache"
+    if _preparer(model) not in ("GenerationMixin", _WHISPER):
+        return "it prepares its own inputs for each token"
+    if any(
+        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers
+    ):
+        return "its cache holds more than keys and values"
+    if not model.config.is_encoder_decoder and "position_ids" not in inspect.signature(model.forward).parameters:
+        return "it takes no position_ids, so padding could move its positions"
+    return None
+
+
+class Steps:
+    """Stands for `prepare_inputs_for_generation` during one call. It is given the growing tensors on the host."""
+
+    def __init__(self, model: Any, prompt_length: int, max_length: int) -> None:
+        self.model = model
+        self.device = model.device
+        self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        # A decoder's prompt after an encoder is a few fixed tokens, and it counts positions by its cache.
+        self.padding = 0 if self.prefix else bucket(prompt_length) - prompt_length
+        self.capacity = bucket(self.padding + max_length)
+        self.has_started = False
+
+    def static(self, cache: Any) -> Any:
+        """What replaces the empty cache that `generate` made."""
+        static = StaticCache(config=self.model.config.get_text_config(decoder=True), max_cache_len=self.capacity)
+        return EncoderDecoderCache(static, cache.cross_attention_cache) if self.prefix else static
+
+    def __call__(self, input_ids: Tensor, next_sequence_length: int | None = None, **inputs: Any) -> dict[str, Any]:
+        mask_name, positions_name = f"{self.prefix}attention_mask", f"{self.prefix}position_ids"
+        mask, positions = inputs.get(mask_name), inputs.get(positions_name)
+        if mask is not None and positions is None and _preparer(self.model) == _WHISPER:
+            positions = (mask.long().cumsum(-1) - 1) * (mask != 0)  # It would read them off the mask's far end.
+        if positions is not None:
+            inputs[positions_name] = self._new_tokens(positions)
+        if mask is not None or not self.prefix:
+            inputs[mask_name] = self._mask(torch.ones_like(input_ids) if mask is None else mask)
+        input_ids = self._new_tokens(input_ids)
+        self.has_started = True
+        return self.model.prepare_inputs_for_generation(input_ids, **inputs)
+
+    def _new_tokens(self, x: Tensor) -> Tensor:
+        return (x[..., -1:] if self.has_started else pad(x, (self.padding, 0))).contiguous().to(self.device)
+
+    def _mask(self, mask: Tensor) -> Tensor | None:
+        if is_recurrent(self.model):
+            return None if self.has_started else self._new_tokens(mask)
+        return pad(mask, (self.padding, self.capacity - self.padding - mask.shape[1])).to(self.device)

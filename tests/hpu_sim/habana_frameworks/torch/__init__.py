@@ -1,0 +1,5 @@
+from tests.hpu_sim import tensors
+
+from . import hpu
+
+tensors.register(hpu)

@@ -1,0 +1,44 @@
+"""The cells of the matrix. It is compact, because on a GPU each costs a compilation."""
+
+import pytest
+
+from optimum.attune.backends import registry
+from optimum.attune.benchmarking.matrix import Cell
+from tests import devices
+
+AUTOMATIC = "automatic"
+_RECURRENT = ("state", "extreme decays", "packed", "one token")
+OPERATIONS = {
+    "attention": ("causal", "padded", "packed", "window", "bias", "learned bias", "cap and sinks", "dropout", "decode"),
+    "wkv4": (*_RECURRENT, "padded"),
+    "wkv6": _RECURRENT,
+    "gsa": _RECURRENT,
+}
+MODELS = ("Llama", "GPT-2", "Whisper", "RWKV-4", "RWKV-6", "GSA")
+
+
+def operation_cells():
+    """Every feature in float32 and bfloat16, and the first in float16, on every backend but the oracle."""
+    forced = devices.current().forced_backend
+    backends = [forced] if forced else [name for name in registry.all_backends() if name != "reference"]
+    return [
+        Cell(operation, backend, dtype, feature)
+        for operation, features in OPERATIONS.items()
+        for backend in backends
+        for dtype, wanted in (("float32", features), ("bfloat16", features), ("float16", features[:1]))
+        for feature in wanted
+    ]
+
+
+def model_cells():
+    backend = devices.current().forced_backend or AUTOMATIC
+    cells = [Cell(model, backend, "float32", feature) for model in MODELS for feature in ("training", "generation")]
+    return [*cells, Cell("Llama", backend, "bfloat16", "reward pair")]
+
+
+def name_of(cell):
+    return "-".join(cell[:4]).replace(" ", "_")
+
+
+def on_cells(cells):
+    return pytest.mark.parametrize("cell", cells, ids=name_of)
