@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import devices
 from .base import Backend, Call
 from .observers import unobserved
 
@@ -81,7 +82,7 @@ class KernelBackend(Backend):
         dropout: float,
     ) -> Tensor:
         # Drawn from torch's generator, so manual_seed, checkpointing and graph replay treat it as any dropout.
-        seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
+        seed = torch.randint(devices.integer_limit(q.device), (1,), device=q.device) if dropout else None
         problem = AttentionProblem(
             q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
         )

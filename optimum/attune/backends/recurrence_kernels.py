@@ -172,8 +172,8 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> Sequence[Tensor]
     kept = tuple(saved[state_end:])
     d_out = call.empty_out().zero_() if d_results[0] is None else d_results[0]
     given = d_results[1 : 1 + _STATE_PARTS[call.operation]] if call.output_final_state else ()
-    d_final: Tensors = ()
-    if any(part is not None for part in given):
+    d_final = tuple([part for part in given if part is not None])
+    if 0 < len(d_final) < len(given):
         pairs = zip(given, call.empty_state(), strict=True)
         d_final = tuple(empty.zero_() if part is None else part for part, empty in pairs)
     if unobserved(d_out, *d_final, *saved) and not torch.is_grad_enabled():

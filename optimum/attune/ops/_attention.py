@@ -129,6 +129,7 @@ def _attention(
         "" if softcap is None else "softcap",
         "" if sinks is None else "sinks",
         "" if bias is None else "bias",
+        "bias_gradient" if trains and bias is not None and bias.requires_grad else "",
         "dropout" if dropout > 0.0 else "",
         "grouped_heads" if kv_heads != heads else "",
         "unequal_lengths" if q_len != k_len else "",

@@ -1,6 +1,7 @@
 """The project's own Triton kernels. Nothing here imports Triton until a call could run on it."""
 
 import functools
+import importlib
 import os
 from typing import Any
 
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem, KernelBackend, with_positive_scale
 from ..base import Call
+from ..recurrence_kernels import Kernels, RecurrenceKernels
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 256  # of attention
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(KernelBackend):
+class TritonBackend(RecurrenceKernels, KernelBackend):
     name = "triton"
 
     def reasons(self, call: Call) -> list[str]:
@@ -25,7 +27,7 @@ class TritonBackend(KernelBackend):
             reasons.append(f"has no {call.dtype} kernels")
         elif call.dtype == torch.bfloat16 and not reasons and _interpreting():
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
-        if max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
+        if call.operation == "attention" and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
         return reasons + super().reasons(call)
 
@@ -43,6 +45,14 @@ class TritonBackend(KernelBackend):
         self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         return _launchers().backward(problem, out, lse, d_out, needs_d_bias)
+
+    def kernels(self, operation: str) -> Kernels:
+        return _recurrence(operation)
+
+
+@functools.cache
+def _recurrence(operation: str) -> Any:
+    return importlib.import_module(f"{__name__}.recurrences.{operation}")
 
 
 @functools.cache

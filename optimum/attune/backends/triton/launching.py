@@ -32,6 +32,10 @@ def card_of(device: torch.device) -> Card:
     return Card(properties.major * 10 + properties.minor, properties.multi_processor_count, properties.L2_cache_size)
 
 
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, but no new length, stride or offset compiles the kernel again.
 
@@ -49,7 +53,7 @@ class Launcher:
     That promise lets it skip Triton's inspection of each argument, which takes longer than a small kernel runs.
     """
 
-    def __init__(self, function: Any, device: torch.device, **options: int) -> None:
+    def __init__(self, function: Any, device: torch.device, **options: int | None) -> None:
         self._function = function
         self._index = device.index
         self._options = {"enable_fp_fusion": True, **options}  # Newer Triton leaves multiply-adds apart unless asked.

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from ..launching import kernel
+from ..packing import find_sequence
 from .scores import dropout_gain, dropout_keys, final_scores, kept, load_bias, weights_again
 from .tiles import (
     band,
     count_tiles,
     edge_start,
-    find_sequence,
     load_rows,
     load_tile,
     place_program,

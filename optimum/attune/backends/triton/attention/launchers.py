@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...attention_kernels import SHORT_QUERY, AttentionProblem, row_shift_gradient
+from ..launching import tf32_allowed
 from .plans import Plan, plan_for
 from .spec import Spec
 
@@ -76,7 +77,7 @@ class _Call:
         dtype = q.dtype
         self.plan = plan_for((
             q.device, dtype, head_dim, value_dim, self.heads // self.kv_heads,
-            dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            dtype == torch.float32 and tf32_allowed(),
             causal, window is not None, key_mask is not None, softcap is not None, seed is not None,
             None if cu_seqlens is None else cu_seqlens.dtype,
             None if sinks is None else sinks.dtype,

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launching import kernel
+from ..packing import find_sequence
 from .scores import (
     INF,
     LN_2,
@@ -22,7 +23,6 @@ from .scores import (
 )
 from .tiles import (
     edge_start,
-    find_sequence,
     key_tiles,
     load_rows,
     load_tile,

@@ -23,23 +23,6 @@ def place_program(i_program, lanes, blocks, section):
 
 
 @triton.jit
-def find_sequence(p_cu_seqlens, sequences, tokens, i_slot, BLOCK: tl.constexpr):
-    """Return (sequence, first token, length, block within it) for one of `tokens // BLOCK + sequences` slots.
-
-    Sequence n owns the slots from `cu_seqlens[n] // BLOCK + n`, so no table and no host read is needed.
-    Whatever `cu_seqlens` holds, the result lies inside [0, tokens].
-    """
-    i_sequence = 0
-    for i_first in range(1, sequences, 128):
-        i_n = i_first + tl.arange(0, 128)
-        b_start = tl.load(p_cu_seqlens + i_n, mask=i_n < sequences, other=0).to(tl.int32)
-        i_sequence += tl.sum(((i_n < sequences) & (b_start // BLOCK + i_n <= i_slot)).to(tl.int32))
-    start = tl.minimum(tl.maximum(tl.load(p_cu_seqlens + i_sequence).to(tl.int32), 0), tokens)
-    end = tl.minimum(tl.maximum(tl.load(p_cu_seqlens + i_sequence + 1).to(tl.int32), start), tokens)
-    return i_sequence, start, end - start, tl.maximum(i_slot - start // BLOCK - i_sequence, 0)
-
-
-@triton.jit
 def band(first, last, length, behind, ahead, BOUNDED_BEHIND: tl.constexpr, BOUNDED_AHEAD: tl.constexpr):
     """Position i meets [i - behind, i + ahead] of an axis of `length`.
 
