@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 FORMAT_VERSION = 1
+_RECURRENT = ("rwkv4", "wkv6", "gsa")
 
 
 @dataclass(frozen=True)
 class Entry:
     """One decision about one place in a model."""
 
-    patch: str  # "attention", "rwkv4", "wkv6", "gsa" or "constant"
+    patch: str  # "attention", "rwkv4", "wkv6", "gsa", "shapes" or "constant"
     path: str  # dotted name of the module or buffer; "" is the model itself
     applied: bool
     detail: str  # what was done, or why not
@@ -43,6 +44,6 @@ class Report:
 
 
 def without_superseded(entries: list[Entry]) -> tuple[Entry, ...]:
-    """A recurrent layer is attention by its name only: where another patch speaks of it, that entry is the one."""
-    claimed = {entry.path for entry in entries if entry.patch != "attention"}
+    """A recurrent layer is attention by its name only: where its own patch reports it, that entry is the one."""
+    claimed = {entry.path for entry in entries if entry.patch in _RECURRENT}
     return tuple(entry for entry in entries if entry.patch != "attention" or entry.applied or entry.path not in claimed)

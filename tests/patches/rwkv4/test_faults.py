@@ -7,10 +7,9 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.patches.rwkv4.tiny import (
+    Work,
     assert_gradients,
     assert_near,
     assert_same_bits,
@@ -113,18 +112,6 @@ def float16_train_and_eval_round_trip(model):
     for training in (False, True):
         model.train(training)(tokens(model.device))
     assert_same_bits(model.state_dict(), before)
-
-
-class Work(TorchDispatchMode):
-    """Counts the operations that run, and the elements that they return."""
-
-    operations = elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.operations += 1
-        self.elements += sum(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
-        return result
 
 
 def work_of_a_step(model, length):

@@ -7,11 +7,13 @@ import peft
 import pytest
 import torch
 from torch import nn
+from transformers.models.rwkv import modeling_rwkv
 
 from optimum import attune
 from tests.patches.rwkv4.tiny import (
     LAYERS,
     WIDTH,
+    Work,
     assert_gradients,
     assert_near,
     assert_same_bits,
@@ -250,6 +252,27 @@ def test_a_pass_reads_nothing_from_the_device(device):
         state = model(ids[:, :6], mask[:, :6]).state
         model(ids[:, 6:], mask, state=state).logits.sum().backward()
     assert reads.count == 0
+
+
+@torch.no_grad()
+def test_a_decoded_token_takes_fewer_operations_than_stock_around_the_recurrence(monkeypatch):
+    monkeypatch.setattr(attune.ops, "wkv4", lambda k, v, w, u, initial_state, **options: (v, initial_state))
+    monkeypatch.setattr(modeling_rwkv, "rwkv_linear_attention", lambda w, u, k, v, state, **options: (v, state))
+    token, counts = tokens(batch=1, length=1), []
+    for build in (patched_model, stock_model):
+        model, state = build(num_hidden_layers=6, rescale_every=6).train(), [torch.ones(1, WIDTH, 6)] * 5
+        with Work() as work:
+            model(token, state=state)
+        counts.append(work.operations)
+    assert counts[0] < 0.75 * counts[1]
+
+
+def test_guidance_needs_the_cache_off():
+    """transformers' guidance never hands the state back, and stock then reads each token without its context."""
+    ids, options = tokens(batch=1), {"guidance_scale": 2.0, "use_cache": False}
+    assert torch.equal(generated(patched_model(), ids, **options), generated(stock_model(), ids, **options))
+    with pytest.raises(ValueError, match="longer only with a state"):
+        generated(patched_model(), ids, guidance_scale=2.0)
 
 
 @pytest.mark.parametrize(

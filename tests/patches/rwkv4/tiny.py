@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from optimum import attune
 from optimum.attune.backends import registry
@@ -171,3 +173,15 @@ def wkv4_calls():
 
     with mock.patch.object(attune.ops, "wkv4", spy):
         yield requested
+
+
+class Work(TorchDispatchMode):
+    """Counts the operations that run, and the elements that they return."""
+
+    operations = elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.operations += 1
+        self.elements += sum(leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
