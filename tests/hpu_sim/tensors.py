@@ -29,11 +29,19 @@ def on_card(host, tensor=None):
     if host.dtype == torch.float64:
         raise TypeError("hpu-sim: a Gaudi would silently hold this float64 as float32")
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if tensor is None else tensor
-    memory = host.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+    return _set(tensor, _storage_on_card(host.untyped_storage()), host.storage_offset(), host.shape, host.stride())
+
+
+def _storage_on_card(memory):
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device("hpu", 0), memory.nbytes())
     storage.host = memory
     Memory.add(storage)
-    return _set(tensor, storage, host.storage_offset(), host.shape, host.stride())
+    return storage
+
+
+def _clone_storage(storage, stock=torch.UntypedStorage.clone):
+    """For deepcopy. torch would ask the device's allocator, and there is none."""
+    return _storage_on_card(stock(storage.host)) if hasattr(storage, "host") else stock(storage)
 
 
 def _mapped(function, x):
@@ -99,6 +107,7 @@ def register(device_module):
         raise RuntimeError(f"torch {torch.__version__} cannot define a device in Python")
     setup("hpu", device_module)
     torch.__future__.set_swap_module_params_on_conversion(True)  # Otherwise Module.to() unties weights.
+    torch.UntypedStorage.clone = _clone_storage
     _kernels = torch.library.Library("aten", "IMPL")
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::"):

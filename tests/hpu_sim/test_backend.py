@@ -11,11 +11,12 @@ from optimum.attune.backends import registry
 from optimum.attune.backends.inventory import present_devices
 from optimum.attune.backends.meters import best_device
 from optimum.attune.benchmarking.environment import describe
+from optimum.attune.benchmarking.model_bench import measure, tasks
 from optimum.attune.benchmarking.timing import time_rivals
 from tests.hpu_sim.log import logged
 from tests.hpu_sim.tensors import IS_LAZY
 from tests.matrix.crossing import on_device
-from tests.matrix.models import moved
+from tests.matrix.models import expected_and_patched, moved
 from tests.matrix.test_attention import assert_conforms_with_constant_bias
 from tests.ops.attention_cases import SMALL, Case
 from tests.ops.attention_oracle import assert_accurate, assert_conforms, evaluate
@@ -104,3 +105,12 @@ def test_benchmarks_wait_for_the_card_and_read_its_memory():
     assert log.events[-1] == "synchronize"
     after_work = {after for before, after in itertools.pairwise(log.events) if "ones" in before}
     assert (after_work == {"mark_step"}) == IS_LAZY
+
+
+@pytest.mark.parametrize("kind", [tasks.RewardPair, tasks.Generation])
+def test_the_bench_runs_and_agrees(kind):
+    stock = expected_and_patched("Llama", "cpu")[0].to(HPU)
+    task = kind(torch.arange(3, 90), tasks.Sizes(batch_size=2, length=16, new_tokens=2), HPU)
+    result = measure.measure(task, stock, measure.patched_twin(stock)[0], rounds=1, progress=print)
+    assert result["agreement"]["agrees"]
+    assert result["patched"]["peak_memory"] > 0

@@ -131,3 +131,16 @@ def test_a_model_that_padding_could_change_is_left_and_reported():
     (entry,) = [entry for entry in attune.patch(model).entries if entry.patch == "shapes"]
     assert (entry.applied, "generate" in vars(model)) == (False, False)
     assert "prepares its own inputs" in entry.detail
+
+
+@pytest.mark.parametrize("kind", ["LoraConfig", "PromptTuningConfig"])
+def test_peft_generates_as_on_the_cpu(kind):
+    peft = pytest.importorskip("peft")
+    fields = {"init_lora_weights": False} if kind == "LoraConfig" else {"num_virtual_tokens": 3}
+    results = []
+    for model in expected_and_patched("Llama", "cpu"):
+        torch.manual_seed(0)
+        device = "hpu" if results else "cpu"
+        wrapped = peft.get_peft_model(model, getattr(peft, kind)(task_type="CAUSAL_LM", **fields)).to(device)
+        results.append(wrapped.generate(**moved(prompts(model), device), max_new_tokens=3, **OUTPUTS))
+    assert_same(*reversed(results))

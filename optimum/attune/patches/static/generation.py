@@ -99,7 +99,7 @@ def _decode(
     processors: list[Any] = []
     for are_theirs, group in itertools.groupby(logits_processor, theirs.__contains__):
         together = LogitsProcessorList(group)
-        processors.append(_called_on(home, together) if are_theirs else together)
+        processors += [_called_on(home, together)] if are_theirs else together
     criteria = (it if _follows_its_input(it) else _called_on(home, it) for it in stopping_criteria)
     helpers = LogitsProcessorList(processors), StoppingCriteriaList(criteria)
     result = loop(looper, input_ids.cpu(), *helpers, generation_config, **inputs)

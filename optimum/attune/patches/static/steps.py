@@ -38,6 +38,8 @@ def _preparer(model: Any) -> str:
 
 def objection(model: Any) -> str | None:
     """Why padding the prompt, or a static cache, might change this model's results."""
+    if getattr(model.prepare_inputs_for_generation, "__func__", None) is not type(model).prepare_inputs_for_generation:
+        return "a wrapper prepares its inputs for each token"  # As PEFT's prompt tuning does.
     if is_recurrent(model):
         return None
     config = model.config.get_text_config(decoder=True)
