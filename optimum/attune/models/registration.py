@@ -71,8 +71,9 @@ def _share_rwkv6(fla: ModuleType) -> None:
 def _share_gsa(fla: ModuleType) -> None:
     if theirs := getattr(fla, "GSAConfig", None):
         _share(GSAConfig, theirs, lambda fields: not fields.get("norm_first"))  # It cannot load the 2024 layout.
-        if theirs not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.register(theirs, GSAForSequenceClassification)
+        classifiers: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if theirs not in classifiers:
+            classifiers.register(theirs, GSAForSequenceClassification)
 
 
 def _share(ours: Any, theirs: Any, is_theirs: Callable[[dict[str, Any]], bool]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -19,11 +20,11 @@ _NORM_OF_2024 = re.compile(r"\.(attn|mlp)\.norm\.weight$")
 
 
 class _GSA(RecurrentPreTrainedModel):
-    config_class = GSAConfig
+    config: GSAConfig
     base_model_prefix = "model"
     _no_split_modules = ["GSABlock"]  # noqa: RUF012
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Any) -> None:
         # Once flash-linear-attention is imported, AutoConfig may return its class, which has the same keys.
         if isinstance(config, PreTrainedConfig) and not isinstance(config, GSAConfig) and config.model_type == "gsa":
             config = GSAConfig.from_dict(config.to_dict())
@@ -89,7 +90,7 @@ class GSAForSequenceClassification(_GSA, Classifier):
 
     def __init__(self, config: GSAConfig) -> None:
         super().__init__(config)
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.model = GSAModel(self.config)
-        self.score = projection(config.hidden_size, config.num_labels, gain=0.1)
+        self.score = projection(config.hidden_size, self.num_labels, gain=0.1)
         self.post_init()

@@ -63,7 +63,7 @@ class CausalLM(RecurrentPreTrainedModel, GenerationMixin):
             copies = max(generation_config.num_beams, generation_config.num_return_sequences)
             model_kwargs[CACHE] = cache._mapped(lambda part: part.repeat_interleave(copies, dim=0))
         arguments = (generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
-        return super()._prepare_cache_for_generation(*arguments)
+        return super()._prepare_cache_for_generation(*arguments)  # type: ignore[misc]
 
     def _prefill(self, input_ids: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
         cache, embeds, mask = (model_kwargs.get(name) for name in (CACHE, "inputs_embeds", "attention_mask"))
@@ -73,7 +73,7 @@ class CausalLM(RecurrentPreTrainedModel, GenerationMixin):
                 f"a cache needs use_cache=True and a prompt that goes on beyond the {cache.tokens} tokens it has seen; "
                 "to give only new tokens, pass it as state="
             )
-        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     def _reorder_cache(self, cache: RecurrentCache | None, beams: Tensor) -> RecurrentCache | None:
         return cache and cache._mapped(lambda part: part.index_select(0, beams.to(part.device)))

@@ -17,6 +17,7 @@ _LAYER = re.compile(r".*?\.\d+\.")
 
 
 class RecurrentPreTrainedModel(PreTrainedModel):
+    base_model: Any
     supports_gradient_checkpointing = True
     _is_stateful = True
     _fresh_head: tuple[str, ...] = ()  # the tensors that a checkpoint may lack

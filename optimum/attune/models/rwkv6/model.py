@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from .pth import is_pth, read_pth, usual_size
 
 
 class _Rwkv6(RecurrentPreTrainedModel):
-    config_class = Rwkv6Config
+    config: Rwkv6Config
     base_model_prefix = "rwkv"
     _no_split_modules = ["Rwkv6Block"]  # noqa: RUF012
 
@@ -34,9 +34,9 @@ class _Rwkv6(RecurrentPreTrainedModel):
         fields, tensors = read_pth(path)
         config = kwargs.pop("config", None)
         if config is None:
-            overrides = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
+            dtypes: dict[str, Any] = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
             config, kwargs = Rwkv6Config.from_dict(fields, return_unused_kwargs=True, **kwargs)
-            kwargs.update(overrides)
+            kwargs.update(dtypes)
         elif not isinstance(config, PreTrainedConfig):
             config = Rwkv6Config.from_pretrained(config)
         loaded = super().from_pretrained(None, *args, config=config, state_dict=tensors, **kwargs)
@@ -118,7 +118,7 @@ class Rwkv6ForSequenceClassification(_Rwkv6, Classifier):
 
     def __init__(self, config: Rwkv6Config) -> None:
         super().__init__(config)
-        self.num_labels = config.num_labels
+        self.num_labels = cast(int, config.num_labels)
         self.rwkv = Rwkv6Model(config)
-        self.score = projection(config.hidden_size, config.num_labels, gain=0.1)
+        self.score = projection(config.hidden_size, self.num_labels, gain=0.1)
         self.post_init()

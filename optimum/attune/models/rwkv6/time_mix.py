@@ -95,7 +95,8 @@ class Rwkv6Attention(Recurrence):
             r, k, v = r.float(), k.float(), v.float()
         d = at_least_float32(torch.tanh(for_w @ self.time_decay_w1) @ self.time_decay_w2) + self.time_decay
         w = -d.clamp(max=_FORGETS_ALL).exp()
-        out, memory = self._recur(*(it.unflatten(2, self.heads) for it in (r, k, v, w)), request, memory)
+        r, k, v, w = (it.unflatten(2, self.heads) for it in (r, k, v, w))
+        out, memory = self._recur(r, k, v, w, request, memory)
         gate = functional.silu(self.gate(for_g))
         out = self.ln_x(out).to(gate.dtype) * gate
         return self.output(out if shrink == 1 else out * shrink), last, memory
