@@ -35,7 +35,8 @@ def expand_inputs(self: RwkvForCausalLM, expand_size: int = 1, *args: Any, **kwa
     """Give each beam or sample of a prompt that prompt's state."""
     if expand_size > 1 and kwargs.get("state") is not None:
         kwargs["state"] = _on_rows(kwargs["state"], lambda part: part.repeat_interleave(expand_size, dim=0))
-    return super(RwkvForCausalLM, self)._expand_inputs_for_generation(expand_size, *args, **kwargs)
+    parent: Any = super(RwkvForCausalLM, self)
+    return parent._expand_inputs_for_generation(expand_size, *args, **kwargs)
 
 
 def reorder_state(self: RwkvForCausalLM, state: list[Tensor] | None, beams: Tensor) -> list[Tensor] | None:

@@ -66,10 +66,8 @@ def block_forward(
         )
         return hidden, attention, *carry.tensors
 
-    if torch.is_grad_enabled():
-        results = self._gradient_checkpointing_func(flat, hidden, *state.tensors)
-    else:
-        results = flat(hidden, *state.tensors)
+    checkpoint: Any = self._gradient_checkpointing_func
+    results: Any = checkpoint(flat, hidden, *state.tensors) if torch.is_grad_enabled() else flat(hidden, *state.tensors)
     return results[0], state.holding(results[2:]), results[1]
 
 
@@ -84,12 +82,13 @@ def _mix(previous: Tensor, current: Tensor, weight: Tensor) -> Tensor:
 
 def _weighted_average(layer: RwkvSelfAttention, key: Tensor, value: Tensor, carry: Carry) -> tuple[Tensor, Any]:
     decay = layer.time_decay if layer.time_decay.dtype == torch.float64 else layer.time_decay.float()
+    sums: Any = None if carry.tensors[2] is None else carry.tensors[2:]
     return ops.wkv4(
         key,
         value,
         -decay.exp(),
         layer.time_first,
-        initial_state=None if carry.tensors[2] is None else carry.tensors[2:],
+        initial_state=sums,
         output_final_state=carry.wanted,
         key_mask=carry.mask,
         backend=carry.backend,

@@ -1,6 +1,7 @@
 """Undoes the division of weights that transformers carries out in a model's first forward pass in eval mode."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def forget_outcome(model: RwkvModel) -> None:
     vars(model).pop(_OUTCOME, None)
 
 
-def _divided_weights(model: RwkvModel) -> list[tuple[Tensor, float]]:
+def _divided_weights(model: Any) -> list[tuple[Tensor, float]]:
     period = model.config.rescale_every
     return [
         (projection.weight, 2.0 ** (index // period))
