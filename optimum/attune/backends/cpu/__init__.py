@@ -88,7 +88,7 @@ class CpuBackend(RecurrenceKernels, KernelBackend):
 
 @functools.cache
 def _recurrence(operation: str) -> Kernels:
-    return importlib.import_module(f"{__name__}.recurrences.{operation}")
+    return importlib.import_module(".recurrences.wkv4" if operation == "wkv4" else ".recurrences.gated", __name__)
 
 
 def _numba_reasons() -> list[str]:

@@ -1,92 +1,101 @@
-"""Launches gated linear attention, of which wkv6 is one pass and gsa two."""
+"""Launches the kernels of wkv6 and gsa. The backward pass recomputes, so nothing is kept."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, state_dtype
-from . import gated_kernels
+from ...recurrence_kernels import Recurrence, Tensors, state_dtype
+from . import chunk, gsa_kernels, step_kernels, wkv6_kernels
 from .lanes import LANES
 from .launching import array, boundaries, by_token, launch, threads_for
 from .pairs import CHUNK
 
-# Backward holds the state before each chunk. Past this many numbers for one thread, it holds some and replays the rest.
-HISTORY_ELEMENTS = 2**23
+# Backward holds the states before each chunk. Past this many numbers for a thread, it holds some and replays the rest.
+HISTORY_ELEMENTS = 2**22
+STEP_WORK = 8  # moving one number of the state through memory, in multiply-adds
+
+_KERNELS = {"wkv6": wkv6_kernels, "gsa": gsa_kernels}
+# For each part of the state `[N, H, ., .]`: the axis that does not decay, and the one that does.
+_STATE_AXES = {"wkv6": [(3, 2)], "gsa": [(2, 3), (3, 2)]}
 
 
-class Gradients(NamedTuple):
-    queries: Tensor
-    probes: Tensor  # empty unless asked for
-    keys: Tensor
-    values: Tensor
-    log_decay: Tensor
-    bonus: Tensor
-    initial: Tensor
+def empty_kept(call: Recurrence) -> Tensors:
+    return ()
 
 
-class Memory:
-    """The states `[N, H, E, D]` that keys `[B, T, H, D]` and values `[B, T, H, E]` leave. Results are in `dtype`.
-
-    With a `bonus` `[H, D]`, a query reads the state before its token, and its token weighted by the bonus. Without
-    one it reads the state after its token.
-    """
-
-    def __init__(
-        self, call: Recurrence, keys: Tensor, values: Tensor, log_decay: Tensor, initial: Tensor | None,
-        scale: float = 1.0, bonus: Tensor | None = None,
-    ) -> None:  # fmt: skip
-        self.dtype = dtype = state_dtype(call.inputs[0].dtype)
-        self.keys, self.values, self.initial, self.sequences = keys, values, initial, call.sequences
-        _, self.tokens, self.heads, self.d = keys.shape
-        self.e = values.shape[3]
-        writes = by_token(keys, dtype), by_token(values, dtype), by_token(log_decay, dtype)
-        weights = np.ones_like(writes[0][0]) if bonus is None else array(bonus, dtype)
-        self.arguments = boundaries(call), writes, weights, bonus is None, scale
-
-    def read(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """`scale * state @ query` for each token, and the final state."""
-        return self._forward(queries, False, self.e)
-
-    def match(self, probes: Tensor) -> tuple[Tensor, Tensor]:
-        """`scale * probe @ state` for each token, and the final state."""
-        return self._forward(probes, True, self.d)
-
-    def gradients(self, queries: Tensor, probes: Tensor, d_final: Tensor | None, of_probes: bool = False) -> Gradients:
-        """Of the sum of `scale * probe @ state @ query`."""
-        dtype = self.dtype
-        likes = queries, probes if of_probes else probes[:0], self.keys, self.values, self.keys
-        found = [like.new_empty(like.shape, dtype=dtype) for like in likes]
-        d_queries, d_probes, *d_writes = (by_token(x, dtype) for x in found)
-        d_bonus = queries.new_zeros(self.sequences, self.heads, self.d + -self.d % LANES, dtype=dtype)
-        states, d_states = self._states(self.initial), self._states(d_final)
-        chunks = -(-self.tokens // CHUNK)
-        span = min(chunks, max(HISTORY_ELEMENTS // (max(self.d, LANES) * max(self.e, LANES)), math.isqrt(chunks)))
-        self._launch(
-            gated_kernels.backward, queries, by_token(probes, dtype), by_token(states, dtype), span,
-            span + -(-chunks // span), d_queries, d_probes, tuple(d_writes), by_token(d_bonus, dtype),
-            by_token(d_states, dtype),
-        )  # fmt: skip
-        return Gradients._make([*found, d_bonus[..., : self.d].sum(dim=0), d_states.transpose(1, 2)])
-
-    def _forward(self, readers: Tensor, are_probes: bool, size: int) -> tuple[Tensor, Tensor]:
-        out, states = readers.new_empty(*readers.shape[:3], size, dtype=self.dtype), self._states(self.initial)
-        self._launch(
-            gated_kernels.forward, readers, are_probes, by_token(out, self.dtype), by_token(states, self.dtype)
-        )
-        return out, states.transpose(1, 2)
-
-    def _states(self, given: Tensor | None) -> Tensor:
-        """A copy for a kernel to work in, with rows laid out as tokens are."""
-        states = self.keys.new_empty(self.sequences, self.e, self.heads, self.d, dtype=self.dtype)
-        return states.zero_() if given is None else states.copy_(given.transpose(1, 2))
-
-    def _launch(self, kernel: Any, readers: Tensor, *rest: Any) -> None:
-        threads = min(threads_for(3 * readers.shape[:3].numel() * self.d * self.e), self.sequences * self.heads)
-        launch(kernel, threads, *self.arguments, by_token(readers, self.dtype), *rest)
+def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
+    first = call.inputs[0]
+    dtype, final = state_dtype(first.dtype), call.empty_state()
+    out = first.new_empty(*first.shape[:3], call.inputs[2].shape[3], dtype=dtype)
+    if first.shape[1] == 1 and call.cu_seqlens is None:
+        _one_token(call, out, final)
+    else:
+        states = _working_copies(call, call.state, final)
+        _launch(_KERNELS[call.operation].forward, call, states, 1, by_token(out, dtype))
+        if call.output_final_state:
+            _copy_back(call, final, states)
+    return out.to(first.dtype), final if call.output_final_state else (), ()
 
 
-def like_inputs(call: Recurrence, *gradients: Tensor) -> tuple[Tensor, ...]:
-    """Without the gradients of an initial state that was not given."""
-    return tuple(d.to(x.dtype).contiguous() for d, x in zip(gradients, call.inputs + call.state, strict=False))
+def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
+    dtype, d_initial = state_dtype(call.inputs[0].dtype), call.empty_state()
+    states, d_states = _working_copies(call, call.state, d_initial), _working_copies(call, d_final, d_initial)
+    # wkv6's bonus gets a gradient from each sequence.
+    found = [x.new_empty(x.shape if x.ndim == 4 else (1, call.sequences, *x.shape), dtype=dtype) for x in call.inputs]
+    chunks = -(-call.inputs[0].shape[1] // CHUNK)
+    size = sum(max(part.shape[1], LANES) * max(part.shape[3], LANES) for part in states)
+    span = min(chunks, max(HISTORY_ELEMENTS // size, math.isqrt(chunks)))
+    arguments = span, by_token(d_out, dtype), _arrays(found, dtype), _arrays(d_states, dtype)
+    _launch(_KERNELS[call.operation].backward, call, states, span + -(-chunks // span), *arguments)
+    gradients = tuple(
+        (d if x.ndim == 4 else d.sum(dim=(0, 1))).to(x.dtype) for d, x in zip(found, call.inputs, strict=True)
+    )
+    if not call.state:
+        return gradients
+    _copy_back(call, d_initial, d_states)
+    return gradients + d_initial
+
+
+def _one_token(call: Recurrence, out: Tensor, final: Tensors) -> None:
+    after = [part.numpy() for part in final]
+    before = [array(part, out.dtype) for part in call.state] or [np.zeros_like(part) for part in after]
+    inputs = [array(x, out.dtype) for x in call.inputs]
+    threads = threads_for(STEP_WORK * sum([part.size for part in after]))
+    launch(getattr(step_kernels, call.operation), threads, call.scale, *inputs, *before, out.numpy(), *after)
+
+
+def _as_tokens(call: Recurrence, state: Tensors) -> list[Tensor]:
+    """Views `[N, E, H, D]`, in which the kernels reach a state's rows as they reach tokens."""
+    return [part.permute(0, e, 1, d) for part, (e, d) in zip(state, _STATE_AXES[call.operation], strict=True)]
+
+
+def _working_copies(call: Recurrence, given: Tensors, like: Tensors) -> list[Tensor]:
+    if not given:
+        return [part.new_zeros(part.shape) for part in _as_tokens(call, like)]
+    return [part.new_empty(part.shape).copy_(part) for part in _as_tokens(call, given)]
+
+
+def _copy_back(call: Recurrence, state: Tensors, copies: list[Tensor]) -> None:
+    for part, copy in zip(_as_tokens(call, state), copies, strict=True):
+        part.copy_(copy)
+
+
+def _arrays(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[np.ndarray, ...]:
+    return tuple(by_token(x if x.ndim == 4 else x[None, None], dtype) for x in tensors)
+
+
+def _launch(kernel: Any, call: Recurrence, states: list[Tensor], held_states: int, *rest: Any) -> None:
+    inputs, bounds = _arrays(call.inputs, states[0].dtype), boundaries(call)
+    arguments = bounds, call.scale, inputs, _arrays(states, states[0].dtype), *rest
+    (sequences, _, heads, d), sizes, dtype = states[0].shape, [part.shape[1] for part in states], inputs[0].dtype
+
+    def with_own_tiles(counter: np.ndarray) -> None:
+        memories = tuple(chunk.new_memory(held_states, e, d, dtype) for e in sizes)
+        kernel(counter, chunk.new_gates(d, dtype), memories, *arguments)
+
+    work = 3 * call.inputs[0].shape[:3].numel() * d * sum(sizes)
+    launch(with_own_tiles, min(threads_for(work), sequences * heads))

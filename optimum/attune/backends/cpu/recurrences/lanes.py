@@ -103,17 +103,22 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return lanes(condition, chosen, other), emit
 
 
-@intrinsic
-def total(typing: Any, x: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (vector,) = values
-        while (half := vector.type.count // 2) > 0:
-            vector = builder.fadd(
-                _picked(builder, vector, range(half)), _picked(builder, vector, range(half, 2 * half))
-            )
-        return builder.extract_element(vector, _INT32(0))
+def _reduction(join: Callable[..., Any]) -> Any:
+    def reduce(typing: Any, x: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            (vector,) = values
+            while (half := vector.type.count // 2) > 0:
+                low, high = _picked(builder, vector, range(half)), _picked(builder, vector, range(half, 2 * half))
+                vector = join(builder, low, high)
+            return builder.extract_element(vector, _INT32(0))
 
-    return x.dtype(x), emit
+        return x.dtype(x), emit
+
+    return intrinsic(reduce)
+
+
+total = _reduction(lambda builder, x, y: builder.fadd(x, y))
+largest = _reduction(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 
 
 @intrinsic

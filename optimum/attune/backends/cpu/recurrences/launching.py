@@ -107,7 +107,7 @@ def threads_for(work: int) -> int:
     return max(min(torch.get_num_threads(), work // THREAD_WORK), 1)
 
 
-def launch(compiled: Any, threads: int, *arguments: Any) -> None:
+def launch(compiled: Callable[..., None], threads: int, *arguments: Any) -> None:
     """Each thread calls the kernel, which takes tasks from a shared counter until none is left."""
     counter = np.zeros(1, np.int64)
     if threads == 1:

@@ -2,17 +2,13 @@
 
 A pair's weight is a running product of the decays between its tokens, so nothing is divided or subtracted.
 `lead` multiplies each query first: its token's decay if it reads the state after its token, or else 1.
+A token's own key counts `bonus` (row 0) times. `pairs` `[CHUNK, CHUNK]` is `probes @ values.T`.
 """
 
-from .lanes import LANES, exp_parts, filled, load, load_part, store, total
-from .launching import exp, helper, inlined
+from .lanes import LANES, exp_parts, filled, load, store, total
+from .launching import exp, helper
 
 CHUNK = LANES
-
-
-@inlined
-def _add(tile, row, column, x):
-    store(tile, (row, column), load(tile, (row, column)) + x)
 
 
 @helper
@@ -39,7 +35,7 @@ def score(scores, early_queries, queries, lead, keys, decay, bonus):
         own = filled(keys, 0.0)
         for d in range(0, keys.shape[1], LANES):
             query = load(queries, (i, d))
-            own += query * load(keys, (i, d)) * load_part(bonus, (d,))
+            own += query * load(keys, (i, d)) * load(bonus, (0, d))
             store(early_queries, (i, d), query * load(lead, (i, d)))
         scores[i, i] = total(own)
     for j in range(CHUNK - 2, -1, -1):
@@ -53,60 +49,44 @@ def score(scores, early_queries, queries, lead, keys, decay, bonus):
 
 
 @helper
-def match(matches, pairs, keys, decay):
-    """Add the chunk's own tokens to the probes' `matches` with the state before it. `pairs` is `probes @ values.T`."""
-    for d in range(0, keys.shape[1], LANES):
-        for i in range(CHUNK):
-            found = load(matches, (i, d))
+def match(matches, from_state, pairs, keys, decay):
+    """Add the chunk's tokens to what the probes match in the state before it."""
+    for i in range(CHUNK):
+        for d in range(0, keys.shape[1], LANES):
+            found = load(from_state, (i, d))
             for j in range(i + 1):
                 found = found * load(decay, (j, d)) + pairs[i, j] * load(keys, (j, d))
             store(matches, (i, d), found)
 
 
 @helper
-def differentiate(gradients, ends, inputs, pairs, bonus, d_bonus, reads_after):
-    """Finish the gradients of the queries, and add to those of the keys, the log decays and the bonus.
+def differentiate(gradients, from_later, inputs, reads_after):
+    """Finish the gradients of the queries, which come as `probes @ state`, and add to the others.
 
-    `d_queries` comes as `probes @ state`. In `ends` are the gradients of the late keys and, in row 0, of the chunk's
-    decay. Each term of a log decay's gradient has that decay as a factor.
+    `from_later` has the gradients of the late keys and (row 0) of the chunk's decay. They are counted once: both end as
+    zeros. Each term of a log decay's gradient has that decay as a factor.
     """
-    d_queries, d_keys, d_log = gradients
-    d_late_keys, d_chunk_decay, spare = ends
-    queries, lead, keys, decay = inputs
+    d_queries, d_keys, d_log, d_bonus = gradients
+    d_decayed_keys, d_chunk_decay = from_later
+    queries, lead, keys, decay, bonus, pairs = inputs
     for d in range(0, keys.shape[1], LANES):
-        # The state before the chunk is like one more key, ahead of the others.
-        running = filled(keys, 1.0)
-        for t in range(CHUNK):
-            store(spare, (t, 0), running)
-            store(spare, (t, LANES), load(queries, (t, d)) * load(lead, (t, d)))
-            running *= load(decay, (t, d))
-        d_running = load(d_chunk_decay, (0, d))
+        d_running, d_weight = load(d_chunk_decay, (0, d)), load(d_bonus, (0, d))
         for t in range(CHUNK - 1, -1, -1):
-            running, d_query = load(spare, (t, 0)), load(d_queries, (t, d))
-            d_running *= load(decay, (t, d))
-            _add(d_log, t, d, running * d_running)
-            d_running += load(spare, (t, LANES)) * d_query
-            store(d_queries, (t, d), running * d_query)
+            factor, query = load(decay, (t, d)), load(queries, (t, d)) * load(lead, (t, d))
+            d_factor, d_query = d_running, load(d_queries, (t, d))
+            d_running = d_running * factor + query * d_query
+            for j in range(t):
+                key, between, d_key = load(keys, (j, d)), load(decay, (j, d)), load(d_decayed_keys, (j, d))
+                d_factor = d_factor * between + key * d_key
+                d_query = d_query * between + key * pairs[t, j]
+                store(d_decayed_keys, (j, d), d_key * factor + query * pairs[t, j])
 
-        for j in range(CHUNK):
-            running = load(keys, (j, d))
-            for t in range(j + 1, CHUNK):
-                store(spare, (t, 0), running)
-                _add(d_queries, t, d, pairs[t, j] * running)
-                running *= load(decay, (t, d))
-            d_running = load(d_late_keys, (j, d))
-            for t in range(CHUNK - 1, j, -1):
-                d_running *= load(decay, (t, d))
-                _add(d_log, t, d, load(spare, (t, 0)) * d_running)
-                d_running += pairs[t, j] * load(spare, (t, LANES))
-            _add(d_keys, j, d, d_running)
-
-        weight, d_weight = load_part(bonus, (d,)), filled(keys, 0.0)
-        for t in range(CHUNK):
-            d_query, key, own = load(d_queries, (t, d)), load(keys, (t, d)), pairs[t, t] * load(queries, (t, d))
-            if reads_after:
-                _add(d_log, t, d, d_query * load(spare, (t, LANES)))
-            store(d_queries, (t, d), d_query * load(lead, (t, d)) + pairs[t, t] * key * weight)
-            _add(d_keys, t, d, own * weight)
-            d_weight += own * key
-        store(d_bonus, (d,), load(d_bonus, (d,)) + d_weight)
+            d_own, own = pairs[t, t] * load(bonus, (0, d)), load(keys, (t, d))
+            through_lead = d_query * query if reads_after else filled(keys, 0.0)
+            store(d_log, (t, d), load(d_log, (t, d)) + d_factor * factor + through_lead)
+            store(d_queries, (t, d), d_query * load(lead, (t, d)) + d_own * own)
+            store(d_keys, (t, d), load(d_keys, (t, d)) + load(d_decayed_keys, (t, d)) + d_own * load(queries, (t, d)))
+            store(d_decayed_keys, (t, d), 0.0)
+            d_weight += pairs[t, t] * own * load(queries, (t, d))
+        store(d_chunk_decay, (0, d), 0.0)
+        store(d_bonus, (0, d), d_weight)

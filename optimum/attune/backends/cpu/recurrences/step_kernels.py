@@ -1,11 +1,10 @@
 """One token of wkv6 or gsa, with no chunk. A task is one head of one sequence. Shapes are the operations' own."""
 
-import math
-
 import numpy as np
 
 from .lanes import LANES, filled, load_part, store_part
 from .launching import FLUSH, exp, helper, kernel, next_task, swap_flush_flags
+from .tiles import softmax
 
 
 @helper
@@ -56,7 +55,8 @@ def wkv6(counter, scale, r, k, v, w, u, before, out, after):
 def gsa(counter, scale, q, k, v, s, g, keys, values, out, next_keys, next_values):
     batch, _, heads, slots = s.shape
     group = q.shape[2] // heads
-    decay, weights = np.empty(slots, q.dtype), np.empty(slots, q.dtype)
+    decay, tile = np.empty(slots, q.dtype), np.empty((1, slots + -slots % LANES), q.dtype)
+    weights = tile[0, :slots]
     flags = swap_flush_flags(FLUSH)
     while True:
         task = next_task(counter)
@@ -71,13 +71,6 @@ def gsa(counter, scale, q, k, v, s, g, keys, values, out, next_keys, next_values
         _write_rows(next_values[b, h], values[b, h], decay, s[b, 0, h], v[b, 0, h])
         for reader in range(h * group, (h + 1) * group):
             _mix_rows(weights, q[b, 0, reader], next_keys[b, h], scale)
-            top, weight_sum = -math.inf, 0.0
-            for m in range(slots):
-                top = max(top, weights[m])
-            for m in range(slots):
-                weights[m] -= top
-            _exponentiate(weights, weights)
-            for m in range(slots):
-                weight_sum += weights[m]
-            _mix_rows(out[b, 0, reader], weights, next_values[b, h], 1 / weight_sum)
+            softmax(tile, slots)
+            _mix_rows(out[b, 0, reader], weights, next_values[b, h], 1.0)
     swap_flush_flags(flags)

@@ -1,14 +1,20 @@
 """Small matrices in a thread's cache. Both sides of a tile are whole vectors, padded with zeros."""
 
+import math
+
 import numpy as np
 
-from .lanes import LANES, filled, load, load_column, load_part, store, store_part
-from .launching import helper, inlined
+from .lanes import LANES, filled, largest, load, load_column, load_part, store, store_part, total, where
+from .launching import exp, helper, inlined
+
+_CACHE_LINE = 64
 
 
-@helper
-def new_tiles(count, rows, columns, like):
-    return np.empty((count, rows + -rows % LANES, columns + -columns % LANES), like.dtype)
+def new_tiles(count: int, rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
+    """Not filled. They start on a cache line, so that no vector straddles two."""
+    shape = count, rows + -rows % LANES, columns + -columns % LANES
+    room = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _CACHE_LINE)
 
 
 @helper
@@ -77,3 +83,45 @@ def decay_and_add_product(out, state, decay, left, right):
             for offset in range(4):
                 old = load(state, (row + offset, column))
                 store(out, (row + offset, column), old * head + (old * tail + product[offset]))
+
+
+@helper
+def add_column_products(out, left, right):
+    """To row 0."""
+    for column in range(0, left.shape[1], LANES):
+        products = load(out, (0, column))
+        for row in range(left.shape[0]):
+            products += load(left, (row, column)) * load(right, (row, column))
+        store(out, (0, column), products)
+
+
+@helper
+def softmax(tile, size):
+    """Over the first `size` numbers of each row. The padding becomes 0."""
+    for row in range(tile.shape[0]):
+        for column in range(size, tile.shape[1]):
+            tile[row, column] = -math.inf
+        tops, sums = filled(tile, -math.inf), filled(tile, 0.0)
+        for column in range(0, tile.shape[1], LANES):
+            scores = load(tile, (row, column))
+            tops = where(scores > tops, scores, tops)
+        top = largest(tops)
+        for column in range(0, tile.shape[1], LANES):
+            weights = exp(load(tile, (row, column)) - top)
+            store(tile, (row, column), weights)
+            sums += weights
+        scale = 1.0 / total(sums)
+        for column in range(0, tile.shape[1], LANES):
+            store(tile, (row, column), load(tile, (row, column)) * scale)
+
+
+@helper
+def softmax_back(weights, d_weights):
+    """Replace the weights by the gradient of their scores."""
+    for row in range(weights.shape[0]):
+        products = filled(weights, 0.0)
+        for column in range(0, weights.shape[1], LANES):
+            products += load(weights, (row, column)) * load(d_weights, (row, column))
+        mean = total(products)
+        for column in range(0, weights.shape[1], LANES):
+            store(weights, (row, column), load(weights, (row, column)) * (load(d_weights, (row, column)) - mean))

@@ -14,11 +14,14 @@ from .launching import array, boundaries, by_token, launch, threads_for
 MAX_WIDTH = 256  # channels in a task: a span of their states fits the second-level cache
 ELEMENT_WORK = 128  # one token of one channel, in multiply-adds
 
+_NO_MASK, _NO_MARKS = np.empty(0, np.bool_), np.empty((0, 3, 0))
+_SPARE = 2  # torch.compile would compile again for a size that may be 0 or 1.
+
 
 def empty_kept(call: Recurrence) -> Tensors:
     k = call.inputs[0]
     batch, tokens, channels = k.shape
-    return (k.new_empty((batch * tokens - 1) // wkv4_kernels.SPAN, 3, channels, dtype=torch.float64),)
+    return (k.new_zeros((batch * tokens - 1) // wkv4_kernels.SPAN * 3 * channels + _SPARE, dtype=torch.float64),)
 
 
 def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
@@ -26,9 +29,8 @@ def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
     dtype = state_dtype(k.dtype)
     out, final = k.new_empty(k.shape, dtype=dtype), call.empty_state()
     kept = empty_kept(call) if call.trains else ()
-    marks = kept[0].numpy() if kept else np.empty((0, 3, 0))
-    _launch(wkv4_kernels.forward, call, by_token(out, dtype), _arrays(final, dtype), marks)
-    return out.to(k.dtype), final if call.output_final_state else (), kept
+    _launch(wkv4_kernels.forward, call, kept, by_token(out, dtype), _arrays(final, dtype))
+    return out if dtype == k.dtype else out.to(k.dtype), final if call.output_final_state else (), kept
 
 
 def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
@@ -37,9 +39,9 @@ def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -
     d_k, d_v, d_initial = k.new_empty(k.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype), call.empty_state()
     d_w_and_u = k.new_zeros(call.sequences, 2, channels + -channels % LANES, dtype=torch.float64)
     d_final = d_final or (torch.zeros_like(d_initial[0]),) * 3
-    given = array(kept[0], torch.float64), by_token(d_out, dtype), _arrays(d_final, dtype)
+    given = by_token(d_out, dtype), _arrays(d_final, dtype)
     found = by_token(d_k, dtype), by_token(d_v, dtype), d_w_and_u.numpy(), _arrays(d_initial, dtype)
-    _launch(wkv4_kernels.backward, call, *given, *found)
+    _launch(wkv4_kernels.backward, call, kept, *given, *found)
     d_w, d_u = (part[:, :channels].sum(dim=0) for part in d_w_and_u.unbind(dim=1))
     gradients = (d_k, d_v, d_w, d_u, *d_initial)
     return tuple(gradient.to(x.dtype) for gradient, x in zip(gradients, call.inputs + call.state, strict=False))
@@ -49,19 +51,18 @@ def _arrays(parts: Tensors, dtype: torch.dtype) -> tuple[np.ndarray, ...]:
     return tuple([array(part, dtype) for part in parts])
 
 
-def _launch(kernel: Any, call: Recurrence, *rest: Any) -> None:
+def _launch(kernel: Any, call: Recurrence, kept: Tensors, *rest: Any) -> None:
     k, v, w, u = call.inputs
     dtype, channels, sequences = state_dtype(k.dtype), k.shape[2], call.sequences
     keys, values = by_token(k, dtype), by_token(v, dtype)
-    real = np.ones(len(keys), np.bool_) if call.key_mask is None else by_token(call.key_mask, torch.bool)
-    vectors = -(-channels // LANES)
-    w_and_u = np.zeros((2, vectors * LANES))
-    w_and_u[0, :channels], w_and_u[1, :channels] = array(w, dtype), array(u, dtype)
+    real = _NO_MASK if call.key_mask is None else by_token(call.key_mask, torch.bool)
+    marks = array(kept[0], torch.float64)[:-_SPARE].reshape(-1, 3, channels) if kept else _NO_MARKS
     initial = _arrays(call.state, dtype) or tuple(
         np.full((sequences, channels), fill, keys.dtype) for fill in (0.0, 0.0, EMPTY_MAX)
     )
     threads = threads_for(keys.size * ELEMENT_WORK)
     blocks = -(-channels // MAX_WIDTH)
     blocks += -blocks % -(-threads // sequences)  # so that the threads get equal shares
-    width = -(-vectors // blocks) * LANES
-    launch(kernel, threads, boundaries(call), width, real, keys, values, w_and_u, initial, *rest)
+    width = -(-channels // (blocks * LANES)) * LANES
+    inputs = keys, values, array(w, dtype), array(u, dtype)
+    launch(kernel, threads, boundaries(call), width, real, *inputs, initial, marks, *rest)

@@ -1,7 +1,8 @@
 """wkv4 token by token, in float64 whatever the dtype, so that 100,000 small decays add up.
 
 A task is one sequence and `width` channels. Tokens are `[B * T, C]`, and a state's parts `[N, C]`.
-The state before every `SPAN`th token is kept in `marks` `[(B * T - 1) // SPAN, 3, C]`, for backward to start from.
+`real` `[B * T]` is the mask, or empty. The state before every `SPAN`th token is kept in `marks`
+`[(B * T - 1) // SPAN, 3, C]`, for backward to start from.
 """
 
 import numpy as np
@@ -35,6 +36,13 @@ def _read_state(parts, sequence, channel):
 
 
 @inlined
+def _take_constants(w_and_u, w, u, first, last):
+    for c in range(first, last, LANES):
+        store(w_and_u, (0, c - first), load_part(w, (c,)))
+        store(w_and_u, (1, c - first), load_part(u, (c,)))
+
+
+@inlined
 def _weights(lead):
     """Two weights, of which the larger is 1, whose ratio is `exp(lead)`."""
     ahead = lead > 0.0
@@ -60,16 +68,17 @@ def _advanced(state, key, value, log_decay):
 
 
 @kernel
-def forward(counter, bounds, width, real, k, v, w_and_u, initial, out, final, marks):
+def forward(counter, bounds, width, real, k, v, w, u, initial, marks, out, final):
     channels = k.shape[1]
     blocks, now = -(-channels // width), np.intp(0)
-    states = np.empty((1, 3, width))
+    states, w_and_u = np.empty((1, 3, width)), np.empty((2, width))
     while True:
         task = next_task(counter)
         if task >= (len(bounds) - 1) * blocks:
             break
         sequence, first = task // blocks, task % blocks * width
         last = min(first + width, channels)
+        _take_constants(w_and_u, w, u, first, last)
         for c in range(first, last, LANES):
             _set(states, now, c - first, _read_state(initial, sequence, c))
         for t in range(bounds[sequence], bounds[sequence + 1]):
@@ -80,10 +89,10 @@ def forward(counter, bounds, width, real, k, v, w_and_u, initial, out, final, ma
                         store_part(marks, (mark, part, c), load(states, (now, part, c - first)))
             for c in range(first, last, LANES):
                 average = filled(states, 0.0)
-                if real[t]:
+                if len(real) == 0 or real[t]:
                     state, key, value = _get(states, now, c - first), _read(k, t, c), _read(v, t, c)
-                    average = _average(state, key, value, load(w_and_u, (1, c)))[0]
-                    _set(states, now, c - first, _advanced(state, key, value, load(w_and_u, (0, c))))
+                    average = _average(state, key, value, load(w_and_u, (1, c - first)))[0]
+                    _set(states, now, c - first, _advanced(state, key, value, load(w_and_u, (0, c - first))))
                 store_part(out, (t, c), average)
         for c in range(first, last, LANES):
             numerator, denominator, top = _get(states, now, c - first)
@@ -95,19 +104,18 @@ def forward(counter, bounds, width, real, k, v, w_and_u, initial, out, final, ma
 
 
 @kernel
-def backward(
-    counter, bounds, width, real, k, v, w_and_u, initial, marks, d_out, d_final, d_k, d_v, d_w_and_u, d_initial
-):
-    """`d_w_and_u` `[N, 2, C]` starts as zeros, with rows of whole vectors as `w_and_u` has."""
+def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_final, d_k, d_v, d_w_and_u, d_initial):
+    """`d_w_and_u` `[N, 2, C]` starts as zeros, with rows of whole vectors."""
     channels = k.shape[1]
     blocks, now = -(-channels // width), np.intp(0)
-    states, d_states = np.empty((SPAN + 1, 3, width)), np.empty((1, 3, width))
+    states, d_states, w_and_u = np.empty((SPAN + 1, 3, width)), np.empty((1, 3, width)), np.empty((2, width))
     while True:
         task = next_task(counter)
         if task >= (len(bounds) - 1) * blocks:
             break
         sequence, first = task // blocks, task % blocks * width
         last = min(first + width, channels)
+        _take_constants(w_and_u, w, u, first, last)
         begin, end = bounds[sequence], bounds[sequence + 1]
         while True:
             start = max(begin, (end - 1) // SPAN * SPAN)
@@ -120,8 +128,8 @@ def backward(
             for t in range(start, end):
                 for c in range(first, last, LANES):
                     state = _get(states, t - start, c - first)
-                    if real[t]:
-                        state = _advanced(state, _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c)))
+                    if len(real) == 0 or real[t]:
+                        state = _advanced(state, _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c - first)))
                     _set(states, t - start + 1, c - first, state)
             if end == bounds[sequence + 1]:
                 # The final maximum scales the final sums. Its gradient goes back to the key that set it.
@@ -134,8 +142,9 @@ def backward(
             for t in range(end - 1, start - 1, -1):
                 for c in range(first, last, LANES):
                     d_key = d_value = filled(states, 0.0)
-                    if real[t]:
-                        token = _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c)), load(w_and_u, (1, c))
+                    if len(real) == 0 or real[t]:
+                        log_decay, bonus = load(w_and_u, (0, c - first)), load(w_and_u, (1, c - first))
+                        token = _read(k, t, c), _read(v, t, c), log_decay, bonus
                         state, d_state = _get(states, t - start, c - first), _get(d_states, now, c - first)
                         d_key, d_value, d_w, d_u, d_state = _step_back(state, token, _read(d_out, t, c), d_state)
                         _set(d_states, now, c - first, d_state)
