@@ -55,7 +55,8 @@ def test_a_compiled_step(target, operation):
 def test_inductor_accepts_the_strides(target, operation):
     """Inductor asserts that each result has the strides that the fake kernel promised."""
     call = Case(operation, layout="heads first").build(target.device, torch.float32)
-    assert_accurate(evaluate(compiled(target, call), call), call)
+    with torch.compiler.config.patch(force_disable_caches=True):  # Their keys leave out the fake kernel's code.
+        assert_accurate(evaluate(compiled(target, call), call), call)
 
 
 @on_quick_targets
