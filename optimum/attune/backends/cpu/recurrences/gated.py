@@ -11,7 +11,7 @@ from torch import Tensor
 from ...recurrence_kernels import Recurrence, Tensors, state_dtype
 from . import chunk, gsa_kernels, step_kernels, wkv6_kernels
 from .lanes import LANES
-from .launching import array, boundaries, by_token, launch, threads_for
+from .launching import array, boundaries, by_token, launch, room_for, threads_for
 from .pairs import CHUNK
 
 # Backward holds the states before each chunk. Past this many numbers for a thread, it holds some and replays the rest.
@@ -30,7 +30,7 @@ def empty_kept(call: Recurrence) -> Tensors:
 def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
     first = call.inputs[0]
     dtype, final = state_dtype(first.dtype), call.empty_state()
-    out = first.new_empty(*first.shape[:3], call.inputs[2].shape[3], dtype=dtype)
+    out = room_for(first, (*first.shape[:3], call.inputs[2].shape[3]), dtype)
     if first.shape[1] == 1 and call.cu_seqlens is None:
         _one_token(call, out, final)
     else:
@@ -45,7 +45,7 @@ def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -
     dtype, d_initial = state_dtype(call.inputs[0].dtype), call.empty_state()
     states, d_states = _working_copies(call, call.state, d_initial), _working_copies(call, d_final, d_initial)
     # wkv6's bonus gets a gradient from each sequence.
-    found = [x.new_empty(x.shape if x.ndim == 4 else (1, call.sequences, *x.shape), dtype=dtype) for x in call.inputs]
+    found = [room_for(x, x.shape if x.ndim == 4 else (1, call.sequences, *x.shape), dtype) for x in call.inputs]
     chunks = -(-call.inputs[0].shape[1] // CHUNK)
     size = sum(max(part.shape[1], LANES) * max(part.shape[3], LANES) for part in states)
     span = min(chunks, max(HISTORY_ELEMENTS // size, math.isqrt(chunks)))

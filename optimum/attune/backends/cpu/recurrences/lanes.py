@@ -75,7 +75,7 @@ _define([operator.eq], lambda builder, x, y: builder.fcmp_ordered("==", x, y), t
 
 @intrinsic
 def filled(typing: Any, like: Any, number: Any) -> Any:
-    """`number` in every lane, in the dtype of an array or of other lanes."""
+    """A number in every lane, or given lanes, in the dtype of an array or of other lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _converted(context, builder, values[1], number, like.dtype)
@@ -123,7 +123,10 @@ largest = _reduction(lambda builder, x, y: builder.select(builder.fcmp_ordered("
 
 @intrinsic
 def exp_parts(typing: Any, x: Any) -> Any:
-    """`exp(x)` as a power of two and the rest. Apart, they hold a decay whose sum would round to 1."""
+    """`exp(x)` as a power of two and the rest. Apart, they hold a decay whose sum would round to 1.
+
+    Overflow gives infinity or NaN.
+    """
     bits = x.dtype.bitwidth
     mantissa, bias, degree = (23, 127, 7) if bits == 32 else (52, 1023, 12)
     log2_head, log2_tail = 0.693359375, -2.1219444005469058e-4  # The head's multiples are exact.

@@ -4,9 +4,11 @@ The threads are our own. Numba's pools have a thread count of their own, and its
 """
 
 import contextlib
+import ctypes
+import mmap
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,11 +27,13 @@ from .lanes import exp_parts
 # Waking a thread costs about as much as this many multiply-adds.
 THREAD_WORK = 2**22
 _MAX_THREADS = 1024
+_FRESH_BYTES = 2**25  # From this size glibc's memory is always new, and each page faults when it is first written.
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
-helper: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
-inlined: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+# Helpers allocate nothing, so they need not count references to arrays, which takes an atomic operation for each view.
+helper: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+inlined: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -82,6 +86,15 @@ def swap_flush_flags(typing: Any, flags: Any) -> Any:
         return builder.and_(old, word(FLUSH))
 
     return types.int32(types.int32), emit
+
+
+def room_for(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For a kernel's result. A large one asks for huge pages, as NumPy's arrays do."""
+    x = like.new_empty(shape, dtype=dtype)
+    if x.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(x.nbytes - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+    return x
 
 
 def array(x: Tensor, dtype: torch.dtype) -> np.ndarray:

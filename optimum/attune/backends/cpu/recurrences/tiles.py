@@ -55,12 +55,14 @@ def _four_rows(left, right, row, column):
     first = second = third = fourth = filled(right, 0.0)
     top = np.uintp(row)  # Numba tests a signed index for counting from the end.
     below, lower, bottom = np.uintp(row + 1), np.uintp(row + 2), np.uintp(row + 3)
-    for inner in range(right.shape[0]):
-        shared = load(right, (inner, column))
-        first += left[top, inner] * shared
-        second += left[below, inner] * shared
-        third += left[lower, inner] * shared
-        fourth += left[bottom, inner] * shared
+    for block in range(right.shape[0] // 4):
+        for offset in range(4):  # unrolled
+            inner = np.uintp(4 * block + offset)
+            shared = load(right, (inner, column))
+            first += left[top, inner] * shared
+            second += left[below, inner] * shared
+            third += left[lower, inner] * shared
+            fourth += left[bottom, inner] * shared
     return first, second, third, fourth
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...recurrence_kernels import EMPTY_MAX, Recurrence, Tensors, state_dtype
 from . import wkv4_kernels
 from .lanes import LANES
-from .launching import array, boundaries, by_token, launch, threads_for
+from .launching import array, boundaries, by_token, launch, room_for, threads_for
 
 MAX_WIDTH = 256  # channels in a task: a span of their states fits the second-level cache
 ELEMENT_WORK = 128  # one token of one channel, in multiply-adds
@@ -27,7 +27,7 @@ def empty_kept(call: Recurrence) -> Tensors:
 def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
     k = call.inputs[0]
     dtype = state_dtype(k.dtype)
-    out, final = k.new_empty(k.shape, dtype=dtype), call.empty_state()
+    out, final = room_for(k, k.shape, dtype), call.empty_state()
     kept = empty_kept(call) if call.trains else ()
     _launch(wkv4_kernels.forward, call, kept, by_token(out, dtype), _arrays(final, dtype))
     return out if dtype == k.dtype else out.to(k.dtype), final if call.output_final_state else (), kept
@@ -36,7 +36,7 @@ def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
 def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
     k = call.inputs[0]
     dtype, channels = state_dtype(k.dtype), k.shape[2]
-    d_k, d_v, d_initial = k.new_empty(k.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype), call.empty_state()
+    d_k, d_v, d_initial = room_for(k, k.shape, dtype), room_for(k, k.shape, dtype), call.empty_state()
     d_w_and_u = k.new_zeros(call.sequences, 2, channels + -channels % LANES, dtype=torch.float64)
     d_final = d_final or (torch.zeros_like(d_initial[0]),) * 3
     given = by_token(d_out, dtype), _arrays(d_final, dtype)

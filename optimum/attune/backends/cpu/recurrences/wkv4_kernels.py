@@ -1,4 +1,4 @@
-"""wkv4 token by token, in float64 whatever the dtype, so that 100,000 small decays add up.
+"""wkv4 token by token, with the state in float64 whatever the dtype, so that 100,000 small decays add up.
 
 A task is one sequence and `width` channels. Tokens are `[B * T, C]`, and a state's parts `[N, C]`.
 `real` `[B * T]` is the mask, or empty. The state before every `SPAN`th token is kept in `marks`
@@ -7,7 +7,7 @@ A task is one sequence and `width` channels. Tokens are `[B * T, C]`, and a stat
 
 import numpy as np
 
-from .lanes import LANES, filled, load, load_part, store, store_part, where, widened
+from .lanes import LANES, exp_parts, filled, load, load_part, store, store_part, where, widened
 from .launching import exp, inlined, kernel, next_task
 
 SPAN = 64
@@ -43,28 +43,35 @@ def _take_constants(w_and_u, w, u, first, last):
 
 
 @inlined
-def _weights(lead):
-    """Two weights, of which the larger is 1, whose ratio is `exp(lead)`."""
-    ahead = lead > 0.0
-    smaller = exp(where(ahead, 0.0 - lead, lead))
-    return where(ahead, 1.0, smaller), where(ahead, smaller, 1.0)
+def _average(state, key, value, bonus):
+    """In the value's dtype: the output, and the weights in it of the state's sums and of the value."""
+    numerator, denominator, lead = (
+        filled(value, state[0]),
+        filled(value, state[1]),
+        filled(value, state[2] - key - bonus),
+    )
+    smaller = exp(where(lead > 0.0, 0.0 - lead, lead))
+    past, present = where(lead > 0.0, 1.0, smaller), where(lead > 0.0, smaller, 1.0)
+    scale = 1.0 / (past * denominator + present)
+    return (past * numerator + present * value) * scale, past * scale, present * scale
 
 
 @inlined
-def _average(state, key, value, bonus):
-    """The output, and the weights in it of the state's sums and of the token's value."""
-    numerator, denominator, top = state
-    past, present = _weights(top - key - bonus)
-    scale = 1.0 / (past * denominator + present)
-    return (past * numerator + present * value) * scale, past * scale, present * scale
+def _weights(lead, like):
+    """Of the state and of the token in the next state. The larger is 1, and their ratio is `exp(lead)`."""
+    narrow = filled(like, lead)
+    head, tail = exp_parts(where(narrow > 0.0, 0.0 - narrow, narrow))
+    smaller = widened(head) + widened(tail)
+    return where(lead > 0.0, 1.0, smaller), where(lead > 0.0, smaller, 1.0)
 
 
 @inlined
 def _advanced(state, key, value, log_decay):
     numerator, denominator, top = state
     lead = top - key + log_decay
-    kept, share = _weights(lead)
-    return kept * numerator + share * value, kept * denominator + share, where(lead > 0.0, top + log_decay, key)
+    kept, share = _weights(lead, value)
+    next_top = where(lead > 0.0, top + log_decay, key)
+    return kept * numerator + share * widened(value), kept * denominator + share, next_top
 
 
 @kernel
@@ -88,9 +95,9 @@ def forward(counter, bounds, width, real, k, v, w, u, initial, marks, out, final
                     for c in range(first, last, LANES):
                         store_part(marks, (mark, part, c), load(states, (now, part, c - first)))
             for c in range(first, last, LANES):
-                average = filled(states, 0.0)
+                average = filled(out, 0.0)
                 if len(real) == 0 or real[t]:
-                    state, key, value = _get(states, now, c - first), _read(k, t, c), _read(v, t, c)
+                    state, key, value = _get(states, now, c - first), _read(k, t, c), load_part(v, (t, c))
                     average = _average(state, key, value, load(w_and_u, (1, c - first)))[0]
                     _set(states, now, c - first, _advanced(state, key, value, load(w_and_u, (0, c - first))))
                 store_part(out, (t, c), average)
@@ -129,7 +136,7 @@ def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_
                 for c in range(first, last, LANES):
                     state = _get(states, t - start, c - first)
                     if len(real) == 0 or real[t]:
-                        state = _advanced(state, _read(k, t, c), _read(v, t, c), load(w_and_u, (0, c - first)))
+                        state = _advanced(state, _read(k, t, c), load_part(v, (t, c)), load(w_and_u, (0, c - first)))
                     _set(states, t - start + 1, c - first, state)
             if end == bounds[sequence + 1]:
                 # The final maximum scales the final sums. Its gradient goes back to the key that set it.
@@ -141,12 +148,12 @@ def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_
 
             for t in range(end - 1, start - 1, -1):
                 for c in range(first, last, LANES):
-                    d_key = d_value = filled(states, 0.0)
+                    d_key = d_value = filled(d_k, 0.0)
                     if len(real) == 0 or real[t]:
                         log_decay, bonus = load(w_and_u, (0, c - first)), load(w_and_u, (1, c - first))
-                        token = _read(k, t, c), _read(v, t, c), log_decay, bonus
+                        token = _read(k, t, c), load_part(v, (t, c)), log_decay, bonus
                         state, d_state = _get(states, t - start, c - first), _get(d_states, now, c - first)
-                        d_key, d_value, d_w, d_u, d_state = _step_back(state, token, _read(d_out, t, c), d_state)
+                        d_key, d_value, d_w, d_u, d_state = _step_back(state, token, load_part(d_out, (t, c)), d_state)
                         _set(d_states, now, c - first, d_state)
                         store(d_w_and_u, (sequence, 0, c), load(d_w_and_u, (sequence, 0, c)) + d_w)
                         store(d_w_and_u, (sequence, 1, c), load(d_w_and_u, (sequence, 1, c)) + d_u)
@@ -172,13 +179,13 @@ def _step_back(state, token, d_out, d_state):
     d_numerator, d_denominator, d_top = d_state
     out, past, present = _average(state, key, value, bonus)
     lead = top - key + log_decay
-    kept, share = _weights(lead)
+    kept, share = _weights(lead, value)
     d_earlier_top = where(lead > 0.0, d_top, where(lead == 0.0, 0.5 * d_top, 0.0))
 
-    d_past = d_out * past
-    d_bonus = d_past * present * (value * denominator - numerator)
-    d_key = d_bonus + share * (d_numerator * value + d_denominator) + (d_top - d_earlier_top)
-    d_value = d_out * present + share * d_numerator
+    d_past, wide_value = d_out * past, widened(value)
+    d_bonus = d_past * present * filled(value, wide_value * denominator - numerator)
+    d_key = d_bonus + filled(value, share * (d_numerator * wide_value + d_denominator) + (d_top - d_earlier_top))
+    d_value = d_out * present + filled(value, share * d_numerator)
     d_log_decay = kept * (d_numerator * numerator + d_denominator * denominator) + d_earlier_top
-    d_earlier = kept * d_numerator + d_past, kept * d_denominator - d_past * out, d_earlier_top
-    return d_key, d_value, d_log_decay, d_bonus, d_earlier
+    d_earlier = kept * d_numerator + widened(d_past), kept * d_denominator - widened(d_past * out), d_earlier_top
+    return d_key, d_value, d_log_decay, widened(d_bonus), d_earlier
