@@ -115,6 +115,7 @@ _CALL_SCHEMA = (
     "str operation, Tensor[] inputs, Tensor[] state, Tensor? key_mask, Tensor? cu_seqlens, float scale, "
     "bool output_final_state, bool trains"
 )
+# Inductor's disk cache knows these by name alone, so a change to what any backend keeps needs new names.
 torch.library.define("attune::recurrence_forward", f"(str backend, {_CALL_SCHEMA}) -> Tensor[]")
 torch.library.define(
     "attune::recurrence_backward",

@@ -19,7 +19,9 @@ def launch(function: Any, programs: int, spec: Any, tensors: tuple[Tensor | None
     key = (function.fn, device, spec, *[None if x is None else x.dtype for x in tensors])
     launcher = _launchers.get(key)
     if launcher is None:
-        options = {"num_warps": spec.warps, "num_stages": spec.stages, "maxnreg": getattr(spec, "registers", None)}
+        # Other cards hold the operands of a matrix product in registers too.
+        registers = getattr(spec, "registers", None) if card(device).capability == 90 else None
+        options = {"num_warps": spec.warps, "num_stages": spec.stages, "maxnreg": registers}
         launcher = _launchers[key] = Launcher(function, device, **options)
     launcher(programs, 1, *tensors, *scalars, spec)
 

@@ -59,11 +59,11 @@ class PatternSpec(NamedTuple):
 # Rows of tiles are never narrower than 128 bytes, even for small heads, so that shared memory holds them all in one
 # way. ptxas 12.8 to 13.0 miscompiles Hopper's matrix instructions where one address serves tiles held in two ways.
 HALF_BLOCK, FLOAT_BLOCK = 64, 32
-# By kernel: the largest block_d, warps, stages, and a limit on registers that lets more programs run at once.
+# By kernel: the largest block_d, warps, stages, and a limit on registers that lets Hopper run more programs at once.
 HALF_TILINGS = {
-    "states": (64, 4, 3, None),
-    "d_states": (64, 4, 3, None),
-    "by_x": (64, 4, 3, None),
+    "states": (128, 4, 3, None),
+    "d_states": (128, 4, 3, None),
+    "by_x": (64, 4, 3, 168),
     "by_y": (64, 4, 3, None),
     "by_a": (64, 4, 3, None),
     "by_gated": (64, 4, 2, None),

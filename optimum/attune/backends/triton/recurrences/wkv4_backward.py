@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..launching import kernel
 from .slots import exp, find_slot, first_slot, sequence_span, when
-from .wkv4_steps import advance, average, load_parts, load_tile, place, real_tokens, store_parts
+from .wkv4_steps import advance, average, lead_of, load_parts, load_tile, place, real_tokens, store_parts
 
 
 @kernel
@@ -38,13 +38,14 @@ def wkv4_gradient_sums_kernel(
             keys = load_tile(K + i_at, reals, m_c, float("-inf"), SPEC)
             values = load_tile(V + i_at, reals, m_c, 0.0, SPEC)
             d_outs = load_tile(D_OUT + i_at, reals, m_c, 0.0, SPEC)
+            lead = lead_of(state)
             for i_t in tl.static_range(tl.constexpr(SPEC.tile)):
                 b_k, b_v = keys[i_t].to(tl.float32), values[i_t].to(tl.float32)
                 b_out, b_by_numerator, _ = average(state, b_k, b_v, b_u, reals[i_t])
                 b_share = b_factor * b_by_numerator * d_outs[i_t].to(tl.float32)
                 b_d_numerator += b_share
                 b_d_denominator -= b_share * b_out
-                state, b_past, b_present = advance(state, b_k, b_v, b_w, reals[i_t])
+                lead, state, b_past, b_present = advance(state, lead, b_k, b_v, b_w, reals[i_t])
                 b_factor *= b_past
                 if D_TOP is not None:
                     b_most_present = tl.maximum(b_most_present, b_present)
@@ -124,6 +125,7 @@ def wkv4_gradient_kernel(
             b_first_top = state[2]
             b_numerator_by_w, b_denominator_by_w = tl.zeros_like(b_w), tl.zeros_like(b_w)
             steps = ()
+            lead = lead_of(state)
             for i_t in tl.static_range(tl.constexpr(SPEC.tile)):
                 b_k, b_v, b_d_out = keys[i_t].to(tl.float32), values[i_t].to(tl.float32), d_outs[i_t].to(tl.float32)
                 b_out, b_by_numerator, b_by_value = average(state, b_k, b_v, b_u, reals[i_t])
@@ -131,7 +133,7 @@ def wkv4_gradient_kernel(
                 b_d_w += b_share * (b_numerator_by_w - b_out * b_denominator_by_w)
                 b_numerator_by_w += reals[i_t].to(tl.float32) * state[0]
                 b_denominator_by_w += reals[i_t].to(tl.float32) * state[1]
-                state, b_past, b_present = advance(state, b_k, b_v, b_w, reals[i_t])
+                lead, state, b_past, b_present = advance(state, lead, b_k, b_v, b_w, reals[i_t])
                 b_numerator_by_w *= b_past
                 b_denominator_by_w *= b_past
                 steps += ((b_out, b_share, b_by_value * b_d_out, b_past, b_present),)

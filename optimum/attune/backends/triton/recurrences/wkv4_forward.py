@@ -7,7 +7,18 @@ import triton.language as tl
 
 from ..launching import kernel
 from .slots import find_slot, first_slot, sequence_span, when
-from .wkv4_steps import advance, average, initial_state, join, load_parts, load_tile, place, real_tokens, store_parts
+from .wkv4_steps import (
+    advance,
+    average,
+    initial_state,
+    join,
+    lead_of,
+    load_parts,
+    load_tile,
+    place,
+    real_tokens,
+    store_parts,
+)
 
 
 @kernel
@@ -27,8 +38,10 @@ def wkv4_sums_kernel(
             reals = real_tokens(p_key_mask, i_token, segment - i_first, SPEC)
             keys = load_tile(K + i_token * SPEC.channels + i_c, reals, m_c, float("-inf"), SPEC)
             values = load_tile(V + i_token * SPEC.channels + i_c, reals, m_c, 0.0, SPEC)
+            lead = lead_of(state)
             for i_t in tl.static_range(tl.constexpr(SPEC.tile)):
-                state = advance(state, keys[i_t].to(tl.float32), values[i_t].to(tl.float32), b_w, reals[i_t])[0]
+                b_k, b_v = keys[i_t].to(tl.float32), values[i_t].to(tl.float32)
+                lead, state, _past, _present = advance(state, lead, b_k, b_v, b_w, reals[i_t])
                 count += reals[i_t].to(tl.int32)
         record = (state[0], state[1], state[2], count * tl.where(count > 0, b_w, 0.0))
         store_parts(SEGMENTS + i_slot.to(tl.int64) * 4 * SPEC.channels + i_c, record, m_c, SPEC)
@@ -49,7 +62,8 @@ def wkv4_starts_kernel(
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
             records += (load_parts(p_records + i_s * 4 * SPEC.channels, when(i_first + i_s < summed, m_c), 4, SPEC),)
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
-            state = join(state, records[i_s][3], records[i_s])[0]
+            record = records[i_s]
+            state = join(state, record[3], record, tl.maximum(state[2] + record[3], record[2]))[0]
             store_parts(p_records + i_s * 4 * SPEC.channels, state, when(i_first + i_s < summed, m_c), SPEC)
         p_records += SPEC.tile * 4 * SPEC.channels
 
@@ -79,11 +93,12 @@ def wkv4_output_kernel(
             if CHECKPOINTS is not None:
                 i_tile = i_first_tile + i_first // SPEC.tile
                 store_parts(CHECKPOINTS + i_tile * 3 * SPEC.channels + i_c, state, m_c, SPEC)
+            lead = lead_of(state)
             for i_t in tl.static_range(tl.constexpr(SPEC.tile)):
                 b_k, b_v = keys[i_t].to(tl.float32), values[i_t].to(tl.float32)
                 b_out = average(state, b_k, b_v, b_u, reals[i_t])[0]
                 tl.store(OUT + i_at + i_t * SPEC.channels, b_out, mask=when(i_t < length - i_first, m_c))
-                state = advance(state, b_k, b_v, b_w, reals[i_t])[0]
+                lead, state, _past, _present = advance(state, lead, b_k, b_v, b_w, reals[i_t])
         if FINAL_TOP is not None:
             m_last = when((i_segment + 1) * segment >= length, m_c)
             tl.store(FINAL_NUMERATOR + i_state, state[0], mask=m_last)

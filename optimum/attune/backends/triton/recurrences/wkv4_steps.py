@@ -73,9 +73,8 @@ def load_tile(p_first, reals, m_c, other, SPEC: tl.constexpr):
 
 
 @triton.jit
-def join(state, log_decay, added):
-    """Decay a state and add another to it. Return (the sum, the first's factor, the second's)."""
-    b_top = tl.maximum(state[2] + log_decay, added[2])
+def join(state, log_decay, added, b_top):
+    """Decay a state, add another, and scale by `b_top`. Return (the sum, the first's factor, the second's)."""
     # In this order the factor makes up for the rounding of the top, which can be larger than a small decay.
     b_past, b_present = exp(state[2] - b_top + log_decay), exp(added[2] - b_top)
     joined = (b_past * state[0] + b_present * added[0], b_past * state[1] + b_present * added[1], b_top)
@@ -83,9 +82,20 @@ def join(state, log_decay, added):
 
 
 @triton.jit
-def advance(state, b_k, b_v, b_w, real):
-    """`join` with one token. Where it is not real, its key is -inf."""
-    return join(state, tl.where(real, b_w, 0.0), (b_v, 1.0, b_k))
+def lead_of(state):
+    """The top in two terms, the leading key and its log decay since, so that it is not rounded at every token."""
+    return state[2], tl.zeros_like(state[2])
+
+
+@triton.jit
+def advance(state, lead, b_k, b_v, b_w, real):
+    """Return the lead after one token, and the results of `join`. A token that is not real has a key of -inf."""
+    b_w = tl.where(real, b_w, 0.0)
+    b_since = lead[1] + b_w
+    m_kept = lead[0] + b_since > b_k
+    lead = (tl.where(m_kept, lead[0], b_k), tl.where(m_kept, b_since, 0.0))
+    state, b_past, b_present = join(state, b_w, (b_v, 1.0, b_k), lead[0] + lead[1])
+    return lead, state, b_past, b_present
 
 
 @triton.jit
