@@ -93,7 +93,7 @@ def _recurrence(operation: str) -> Kernels:
 
 def _numba_reasons() -> list[str]:
     try:
-        from numba import config
+        config = importlib.import_module("numba").config
     except (ImportError, OSError) as error:
         return [f"Numba cannot be imported: {error}"]
     return ["its kernels must be compiled, and NUMBA_DISABLE_JIT is set"] if config.DISABLE_JIT else []

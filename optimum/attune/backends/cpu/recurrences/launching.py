@@ -10,7 +10,7 @@ import os
 import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, no_type_check
 
 import numba
 import numpy as np
@@ -32,8 +32,9 @@ _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Helpers allocate nothing, so they need not count references to arrays, which takes an atomic operation for each view.
-helper: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
-inlined: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, forceinline=True, **_OPTIONS)
+_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "_nrt": False}
+helper: Callable[..., Any] = numba.njit(**_HELPER_OPTIONS)
+inlined: Callable[..., Any] = numba.njit(forceinline=True, **_HELPER_OPTIONS)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -45,7 +46,8 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @inlined
-def exp(x: Any) -> Any:
+@no_type_check
+def exp(x):
     head, tail = exp_parts(x)
     return head + tail
 
