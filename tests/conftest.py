@@ -39,6 +39,8 @@ def pytest_configure(config):
     if config.args_source != pytest.Config.ArgsSource.ARGS:
         config.args = [str(MATRIX), *[str(SIMULATED)] * (name == devices.HPU_SIM)]
     if not hasattr(config, "workerinput"):
+        if getattr(config.option, "maxschedchunk", 1) is None:
+            config.option.maxschedchunk = 1  # xdist would give one worker a whole run of slow cells.
         from tests.matrix.recorder import Recorder
 
         config.pluginmanager.register(Recorder(config.getoption("matrix_results")))

@@ -31,9 +31,10 @@ _HELPERS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn",
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model_class: Any = type(model)
     if not devices.compiles_each_shape(model.device) or len(args) > 2 or objection(model):
-        return type(model).generate(model, *args, **kwargs)
-    twin = _copy_as(_with_static_loops(type(model)), model)
+        return model_class.generate(model, *args, **kwargs)
+    twin = _copy_as(_with_static_loops(model_class), model)
     if model.config.is_encoder_decoder:
         return twin.generate(*args, **kwargs)
 
@@ -42,7 +43,7 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     prompt = rest.get("inputs", rest.get("input_ids"))
     given = {name for name, value in rest.items() if value is not None}
     if not isinstance(prompt, Tensor) or not given <= {*_PROMPT, *_HELPERS} or not _is_plain(config):
-        return type(model).generate(model, *args, **kwargs)
+        return model_class.generate(model, *args, **kwargs)
     twin._callers = prompt.device, list(rest.get("logits_processor") or ())
     args, on_host = _moved((args, {name: kwargs[name] for name in _PROMPT if name in kwargs}), "cpu")
     return twin.generate(*args, **{**kwargs, **on_host})
