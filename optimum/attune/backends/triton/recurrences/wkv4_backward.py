@@ -6,7 +6,7 @@ top is a result too: what reaches it goes to the one key that set it, and to the
 SEGMENTS is float32 [slots, 6, C]. A record holds, before and after the joining:
   0, 1  the segment's own gradient of the sums at its start; the whole gradient of the sums after it
   2     1 if no key of the segment set the top; the gradient of the top after it
-  3     the factor that takes a gradient from after the segment to its start
+  3     the logarithm of the factor that takes a gradient from after the segment to its start
   4     the top by which the state after the segment is scaled
   5     the gradient of the final top, in a sequence's last segment
 """
@@ -32,6 +32,7 @@ def wkv4_gradient_sums_kernel(
         state = load_parts(CHECKPOINTS + i_tile * 3 * SPEC.channels + i_c, m_c, 3, SPEC)
         b_d_numerator, b_d_denominator = tl.zeros_like(b_w), tl.zeros_like(b_w)
         b_factor, b_most_present = b_d_numerator + 1.0, tl.zeros_like(b_w)
+        b_first_top, count = state[2], 0
         for i_first in range(i_segment * segment, tl.minimum((i_segment + 1) * segment, length), SPEC.tile):
             i_at = (start + i_first) * SPEC.channels + i_c
             reals = real_tokens(p_key_mask, start + i_first, length - i_first, SPEC)
@@ -47,6 +48,7 @@ def wkv4_gradient_sums_kernel(
                 b_d_denominator -= b_share * b_out
                 lead, state, b_past, b_present = advance(state, lead, b_k, b_v, b_w, reals[i_t])
                 b_factor *= b_past
+                count += reals[i_t].to(tl.int32)
                 if D_TOP is not None:
                     b_most_present = tl.maximum(b_most_present, b_present)
 
@@ -61,8 +63,9 @@ def wkv4_gradient_sums_kernel(
             b_d_top = tl.load(D_TOP + i_state, mask=m_c, other=0.0)
             b_d_top -= state[0] * tl.load(D_NUMERATOR + i_state, mask=m_c, other=0.0)
             b_d_top -= state[1] * tl.load(D_DENOMINATOR + i_state, mask=m_c, other=0.0)
-        b_factor *= exp(state[2] - b_next_top)
-        record = (b_d_numerator, b_d_denominator, (b_most_present < 1.0).to(tl.float32), b_factor, b_next_top, b_d_top)
+        # Not from `b_factor`, whose roundings all lean one way and would add up over a long sequence.
+        b_log = b_first_top - b_next_top + count * tl.where(count > 0, b_w, 0.0)
+        record = (b_d_numerator, b_d_denominator, (b_most_present < 1.0).to(tl.float32), b_log, b_next_top, b_d_top)
         store_parts(SEGMENTS + i_slot.to(tl.int64) * 6 * SPEC.channels + i_c, record, m_c, SPEC)
 
 
@@ -88,8 +91,9 @@ def wkv4_gradient_ends_kernel(
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
             after = (b_d_numerator, b_d_denominator, b_d_top)
             store_parts(p_records - i_s * 6 * SPEC.channels, after, when(i_first + i_s < segments, m_c), SPEC)
-            b_d_numerator = records[i_s][0] + records[i_s][3] * b_d_numerator
-            b_d_denominator = records[i_s][1] + records[i_s][3] * b_d_denominator
+            b_factor = exp(records[i_s][3])
+            b_d_numerator = records[i_s][0] + b_factor * b_d_numerator
+            b_d_denominator = records[i_s][1] + b_factor * b_d_denominator
             b_d_top *= records[i_s][2]
         p_records -= SPEC.tile * 6 * SPEC.channels
 
