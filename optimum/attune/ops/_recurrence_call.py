@@ -13,59 +13,75 @@ from ..backends.recurrence_kernels import state_dtype
 from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
 from ._packing import checked_cu_seqlens
 
-StateAxes = dict[str, dict[str, int]]  # By part, the axes after N. A state with one part is a bare tensor.
+Axes = tuple[str, ...]
+# For each part its name in an error, its axes, and its sizes after N. A state with one part is a bare tensor.
+StateParts = Sequence[tuple[str, Axes, tuple[int, ...]]]
 
 
-def checked_values(**tensors: Tensor) -> Sequence[Tensor]:
+def checked_values(names: str, *tensors: Tensor) -> Sequence[Tensor]:
     """The tensors that share the output's dtype. Under autocast, where a layer's results differ, the widest."""
-    for name, x in tensors.items():
-        check_tensor(name, x, FLOAT_DTYPES)
-    (first_name, first), *others = tensors.items()
-    for name, x in others:
+    first = tensors[0]
+    check_tensor(names[0], first, FLOAT_DTYPES)
+    device, mixed = first.device, False
+    for name, x in zip(names[1:], tensors[1:], strict=True):
+        check_tensor(name, x, FLOAT_DTYPES, device)
         if x.dtype != first.dtype:
-            if not autocast_is_on(first.device.type):
-                raise TypeError(f"{name} must have the dtype of {first_name}, {first.dtype}, got {x.dtype}")
-            widest = functools.reduce(torch.promote_types, [it.dtype for it in tensors.values()])
-            return [it.to(widest) for it in tensors.values()]
-    return list(tensors.values())
+            if not autocast_is_on(device.type):
+                raise TypeError(f"{name} must have the dtype of {names[0]}, {first.dtype}, got {x.dtype}")
+            mixed = True
+    if not mixed:
+        return tensors
+    widest = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
+    return [x.to(widest) for x in tensors]
 
 
-def checked_shape(name: str, x: Tensor, first: Tensor, **axes: int | None) -> torch.Size:
-    """The shape of a float tensor beside `first`. An axis given as None is free, but only B and T may be empty."""
-    check_tensor(name, x, FLOAT_DTYPES, first.device)
+def checked_shape(name: str, x: Tensor, axes: Axes, sizes: tuple[int | None, ...]) -> torch.Size:
+    """An axis whose size is None is free, but only B and T may be empty."""
     shape = x.shape
     if len(shape) == len(axes):
-        for size, (axis, wanted) in zip(shape, axes.items(), strict=True):
-            if (axis not in "BT" and size == 0) if wanted is None else size != wanted:
+        for index, wanted in enumerate(sizes):
+            if (axes[index] not in "BT" and shape[index] == 0) if wanted is None else shape[index] != wanted:
                 break
         else:
             return shape
-    sizes = ", ".join(axis if wanted is None else f"{axis}={wanted}" for axis, wanted in axes.items())
+    pairs = zip(axes, sizes, strict=True)
+    described = ", ".join(axis if wanted is None else f"{axis}={wanted}" for axis, wanted in pairs)
     hint = "; only B and T may be 0" if 0 in shape else ""
-    raise ValueError(f"{name} must have shape [{sizes}], got {list(shape)}{hint}")
+    raise ValueError(f"{name} must have shape [{described}], got {list(shape)}{hint}")
+
+
+def check_floats(name: str, x: Tensor, device: torch.device, axes: Axes, sizes: tuple[int, ...]) -> None:
+    """A tensor of any float dtype whose whole shape is known."""
+    check_tensor(name, x, FLOAT_DTYPES, device)
+    if x.shape != sizes:
+        checked_shape(name, x, axes, sizes)
 
 
 def checked_scale(scale: float | None, key_dim: int) -> float:
     return operator.index(key_dim) ** -0.5 if scale is None else finite_float("scale", scale)
 
 
-def _checked_state(state: Any, axes: StateAxes, sequences: int, first: Tensor) -> tuple[Tensor, ...]:
-    if len(axes) == 1:
+def _checked_state(
+    state: Any, parts: StateParts, sequences: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    if len(parts) == 1:
         state = (state,)
-    elif not isinstance(state, (tuple, list)) or len(state) != len(axes):
+    elif not isinstance(state, (tuple, list)) or len(state) != len(parts):
         got = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
-        raise TypeError(f"initial_state must be a tuple of tensors ({', '.join(axes)}), got {got}")
-    for part, (name, sizes) in zip(state, axes.items(), strict=True):
-        checked_shape(f"initial_state's {name}" if name else "initial_state", part, first, N=sequences, **sizes)
-    dtype = state_dtype(first.dtype)
-    return tuple([part if part.dtype == dtype else part.to(dtype) for part in state])
+        names = ", ".join(name.split()[-1] for name, _, _ in parts)
+        raise TypeError(f"initial_state must be a tuple of tensors ({names}), got {got}")
+    checked = []
+    for x, (name, axes, sizes) in zip(state, parts, strict=True):
+        check_floats(name, x, device, axes, (sequences, *sizes))
+        checked.append(x if x.dtype == dtype else x.to(dtype))
+    return tuple(checked)
 
 
 def run(
     operation: str,
     inputs: tuple[Tensor, ...],
     head_sizes: tuple[int, int],
-    state_axes: StateAxes,
+    state_parts: StateParts,
     initial_state: Any,
     output_final_state: bool,
     cu_seqlens: Tensor | None,
@@ -74,7 +90,8 @@ def run(
 ) -> Any:
     """Check the rest of a call whose `inputs` are checked, and run it."""
     first = inputs[0]
-    device, (batch, tokens) = first.device, first.shape[:2]
+    device, dtype, shape = first.device, first.dtype, first.shape
+    batch, tokens = shape[0], shape[1]
     if tokens > MAX_LENGTH:
         raise ValueError(f"the sequence has {tokens} tokens; the limit is {MAX_LENGTH}")
     if not isinstance(output_final_state, bool):
@@ -88,7 +105,7 @@ def run(
     state: tuple[Tensor, ...] = ()
     if initial_state is not None:
         sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        state = _checked_state(initial_state, state_axes, sequences, first)
+        state = _checked_state(initial_state, state_parts, sequences, device, state_dtype(dtype))
         initial_state = state if len(state) > 1 else state[0]
 
     features = (
@@ -96,19 +113,19 @@ def run(
         "final_state" if output_final_state else "",
         "" if cu_seqlens is None else "cu_seqlens",
         "" if key_mask is None else "key_mask",
-        "grouped_heads" if inputs[1].shape[2] != first.shape[2] else "",
+        "grouped_heads" if inputs[1].shape[2] != shape[2] else "",
         "one_token" if tokens == 1 else "",
         "backward" if torch.is_grad_enabled() and any([x.requires_grad for x in inputs + state]) else "",  # noqa: C419
         "transformed" if is_transformed() else "",
     )
     # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
-    fields = (operation, device, first.dtype, operator.index(head_sizes[0]), operator.index(head_sizes[1]))
+    fields = (operation, device, dtype, operator.index(head_sizes[0]), operator.index(head_sizes[1]))
     chosen = registry.select(fields, features, backend)
     if batch == 0 or tokens == 0:
         chosen = registry.REFERENCE  # Nothing to compute, but the results must stay in the autograd graph.
     method = getattr(chosen, operation)
     options.update(initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens)
-    if autocast_is_on(device.type):
+    if torch._C._is_any_autocast_enabled() and autocast_is_on(device.type):  # `device.type` builds a string.
         with torch.autocast(device.type, enabled=False):
             return method(*inputs, **options)
     return method(*inputs, **options)

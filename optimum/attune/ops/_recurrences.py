@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ._recurrence_call import checked_scale, checked_shape, checked_values, run
+from ._checks import FLOAT_DTYPES, check_tensor
+from ._recurrence_call import check_floats, checked_scale, checked_shape, checked_values, run
 
 
 def wkv4(
@@ -37,12 +38,17 @@ def wkv4(
     Returns:
         `[B, T, C]` in the dtype of `k`, and the final state in float32 (float64 for float64 keys) or None.
     """
-    k, v = checked_values(k=k, v=v)
-    batch, tokens, channels = checked_shape("k", k, k, B=None, T=None, C=None)
-    checked_shape("v", v, k, B=batch, T=tokens, C=channels)
-    checked_shape("w", w, k, C=channels)
-    checked_shape("u", u, k, C=channels)
-    state = {"numerator": {"C": channels}, "denominator": {"C": channels}, "max": {"C": channels}}
+    k, v = checked_values("kv", k, v)
+    shape, device = checked_shape("k", k, ("B", "T", "C"), (None, None, None)), k.device
+    checked_shape("v", v, ("B", "T", "C"), shape)
+    channels = (shape[2],)
+    check_floats("w", w, device, ("C",), channels)
+    check_floats("u", u, device, ("C",), channels)
+    state = (
+        ("initial_state's numerator", ("N", "C"), channels),
+        ("initial_state's denominator", ("N", "C"), channels),
+        ("initial_state's max", ("N", "C"), channels),
+    )
     options = {"key_mask": key_mask}
     return run("wkv4", (k, v, w, u), (1, 1), state, initial_state, output_final_state, cu_seqlens, backend, options)
 
@@ -79,13 +85,13 @@ def wkv6(
     Returns:
         `[B, T, H, V]` in the dtype of `r`, and the final state in float32 (float64 for float64 inputs) or None.
     """
-    r, k, v = checked_values(r=r, k=k, v=v)
-    batch, tokens, heads, key_dim = checked_shape("r", r, r, B=None, T=None, H=None, K=None)
-    checked_shape("k", k, r, B=batch, T=tokens, H=heads, K=key_dim)
-    value_dim = checked_shape("v", v, r, B=batch, T=tokens, H=heads, V=None)[3]
-    checked_shape("w", w, r, B=batch, T=tokens, H=heads, K=key_dim)
-    checked_shape("u", u, r, H=heads, K=key_dim)
-    state = {"": {"H": heads, "K": key_dim, "V": value_dim}}
+    r, k, v = checked_values("rkv", r, k, v)
+    batch, tokens, heads, key_dim = shape = checked_shape("r", r, ("B", "T", "H", "K"), (None, None, None, None))
+    checked_shape("k", k, ("B", "T", "H", "K"), shape)
+    value_dim = checked_shape("v", v, ("B", "T", "H", "V"), (batch, tokens, heads, None))[3]
+    check_floats("w", w, r.device, ("B", "T", "H", "K"), shape)
+    check_floats("u", u, r.device, ("H", "K"), (heads, key_dim))
+    state = (("initial_state", ("N", "H", "K", "V"), (heads, key_dim, value_dim)),)
     dims, options = (key_dim, value_dim), {"scale": checked_scale(scale, key_dim)}
     return run("wkv6", (r, k, v, w, u), dims, state, initial_state, output_final_state, cu_seqlens, backend, options)
 
@@ -122,17 +128,18 @@ def gsa(
     Returns:
         `[B, T, H, V]` in the dtype of `q`, and the final state in float32 (float64 for float64 inputs) or None.
     """
-    q, k, v = checked_values(q=q, k=k, v=v)
-    batch, tokens, heads, key_dim = checked_shape("q", q, q, B=None, T=None, H=None, K=None)
-    kv_heads = checked_shape("k", k, q, B=batch, T=tokens, Hkv=None, K=key_dim)[2]
+    q, k, v = checked_values("qkv", q, k, v)
+    batch, tokens, heads, key_dim = checked_shape("q", q, ("B", "T", "H", "K"), (None, None, None, None))
+    kv_heads = checked_shape("k", k, ("B", "T", "Hkv", "K"), (batch, tokens, None, key_dim))[2]
     if heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads, which does not divide the {heads} of q; the layout is [B, T, H, K]")
-    value_dim = checked_shape("v", v, q, B=batch, T=tokens, Hkv=kv_heads, V=None)[3]
-    slots = checked_shape("s", s, q, B=batch, T=tokens, Hkv=kv_heads, M=None)[3]
-    checked_shape("g", g, q, B=batch, T=tokens, Hkv=kv_heads, M=slots)
-    state = {
-        "keys": {"Hkv": kv_heads, "K": key_dim, "M": slots},
-        "values": {"Hkv": kv_heads, "M": slots, "V": value_dim},
-    }
+    value_dim = checked_shape("v", v, ("B", "T", "Hkv", "V"), (batch, tokens, kv_heads, None))[3]
+    check_tensor("s", s, FLOAT_DTYPES, q.device)
+    slots = checked_shape("s", s, ("B", "T", "Hkv", "M"), (batch, tokens, kv_heads, None))[3]
+    check_floats("g", g, q.device, ("B", "T", "Hkv", "M"), (batch, tokens, kv_heads, slots))
+    state = (
+        ("initial_state's keys", ("N", "Hkv", "K", "M"), (kv_heads, key_dim, slots)),
+        ("initial_state's values", ("N", "Hkv", "M", "V"), (kv_heads, slots, value_dim)),
+    )
     dims, options = (key_dim, value_dim), {"scale": checked_scale(scale, key_dim)}
     return run("gsa", (q, k, v, s, g), dims, state, initial_state, output_final_state, cu_seqlens, backend, options)

@@ -81,6 +81,15 @@ def test_a_bad_scale_is_named(operation):
         assert_refused(operation, ValueError, "scale", "finite", scale=scale)
 
 
+@pytest.mark.parametrize(("operation", "name"), [(op, name) for op in OPERATIONS for name in INPUTS[op][:-2]])
+def test_under_autocast_any_one_value_may_be_narrower(operation, name):
+    arguments = valid(operation)
+    narrow = arguments.pop(name).bfloat16()
+    with torch.autocast("cpu"):
+        actual = getattr(ops, operation)(**arguments, **{name: narrow})
+    torch.testing.assert_close(actual, getattr(ops, operation)(**arguments, **{name: narrow.float()}), rtol=0, atol=0)
+
+
 def test_a_bad_key_mask_is_named():
     assert_refused("wkv4", TypeError, "key_mask", "torch.bool", key_mask=torch.ones(1, 8))
     for mask in (torch.ones(8), torch.ones(1, 7), torch.ones(2, 8), torch.ones(1, 8, device="meta")):
