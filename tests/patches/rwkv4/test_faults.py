@@ -89,6 +89,17 @@ def left_padding(model):
     assert_near(padded[1:2, 3:], stock_model(model.device)(ids[1:2, 3:]).logits)
 
 
+def guidance_with_the_cache(model):
+    guided = partial(model.generate, tokens(model.device, batch=1), guidance_scale=3.0, max_new_tokens=6)
+    assert torch.equal(guided(use_cache=True), guided(use_cache=False))
+
+
+@torch.no_grad()
+def packed_documents(model):
+    ids, positions = tokens(model.device), torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=model.device)
+    assert_near(model(ids, position_ids=positions).logits[:, 3:], oracle(stock_model(), ids[:, 3:])[0])
+
+
 def lora_on_the_rescaled_projections(model):
     ids = tokens(model.device)
     config = peft.LoraConfig(target_modules=["output", "value"], init_lora_weights=False)
@@ -140,6 +151,8 @@ FAULTS = {
     cached_generation_at_batch_two: WRONG,
     beam_search_with_the_cache: (ValueError, "beam search"),
     left_padding: WRONG,
+    guidance_with_the_cache: WRONG,
+    packed_documents: WRONG,
     lora_on_the_rescaled_projections: WRONG,
     loading_weights_after_eval: WRONG,
     float16_train_and_eval_round_trip: WRONG,

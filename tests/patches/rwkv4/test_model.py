@@ -6,6 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.models.rwkv import modeling_rwkv
 
@@ -17,6 +18,7 @@ from tests.patches.rwkv4.tiny import (
     assert_gradients,
     assert_near,
     assert_same_bits,
+    in_float64,
     logits_and_state,
     oracle,
     padding,
@@ -267,12 +269,72 @@ def test_a_decoded_token_takes_fewer_operations_than_stock_around_the_recurrence
     assert counts[0] < 0.75 * counts[1]
 
 
-def test_guidance_needs_the_cache_off():
-    """transformers' guidance never hands the state back, and stock then reads each token without its context."""
-    ids, options = tokens(batch=1), {"guidance_scale": 2.0, "use_cache": False}
-    assert torch.equal(generated(patched_model(), ids, **options), generated(stock_model(), ids, **options))
-    with pytest.raises(ValueError, match="longer only with a state"):
-        generated(patched_model(), ids, guidance_scale=2.0)
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("negative", [False, True])
+def test_guidance_keeps_the_context_of_its_unconditional_pass(use_cache, negative, device):
+    model, ids, options = patched_model(device), tokens(device, batch=2), {"guidance_scale": 3.0}
+    if negative:
+        options["negative_prompt_ids"] = ids[:, 2:5]
+    expected = generated(stock_model(device), ids, use_cache=False, **options)
+    assert not torch.equal(expected, generated(model, ids))
+    for _ in range(2):
+        assert torch.equal(generated(model, ids, use_cache=use_cache, **options), expected)
+
+
+@torch.no_grad()
+def test_an_adapters_bias_is_scaled_with_the_rest_in_float16(device):
+    config = peft.LoraConfig(target_modules=["output", "value"], lora_bias=True, init_lora_weights=False)
+    ids, model = tokens(device), peft.get_peft_model(patched_model(device), config)
+    expected = model.train()(ids).logits  # Nothing is scaled in training.
+    assert_near(model.half().eval()(ids).logits, expected, 1e-2)
+
+
+def assert_documents_are_apart(model, run, rows):
+    """`run()` gives the output for `rows`, each a list of documents. It and its gradients must be the oracle's."""
+    weights = {name: in_float64(parameter) for name, parameter in model.named_parameters()}
+    alone = [[oracle(weights, document[None]) for document in row] for row in rows]
+    expected = [torch.cat([torch.cat([logits for logits, _ in row], dim=1) for row in alone])]
+    expected += [torch.cat(parts) for parts in zip(*(row[-1][1] for row in alone), strict=True)]
+    output = run()
+    actual = [output.logits, *plain_sums(output.state)]
+    for results in (actual, expected):
+        sum(part.tanh().sum() for part in results).backward()
+    for pair in zip(actual, expected, strict=True):
+        assert_near(*pair)
+    for name, parameter in model.named_parameters():
+        assert_near(parameter.grad, weights[name].grad, name=name)
+
+
+@pytest.mark.parametrize("marks", ["position_ids", "cu_seq_lens_q"])
+def test_a_flattening_collators_documents_stay_apart(marks, device):
+    model, documents = patched_model(device).train(), tokens(batch=1)[0].split([3, 1, 3])
+    collator = transformers.DataCollatorWithFlattening(
+        return_position_ids=marks == "position_ids", return_flash_attn_kwargs=marks != "position_ids"
+    )
+    batch = transformers.BatchEncoding(collator([{"input_ids": document} for document in documents])).to(device)
+    assert_documents_are_apart(model, partial(model, **batch, use_cache=True), [documents])
+    assert_near(model(**batch).logits, model(**batch, use_cache=True).logits)
+
+
+@pytest.mark.parametrize("how", ["eager", "one row of positions", "checkpointed", "compiled"])
+def test_each_row_may_hold_documents(how, device):
+    lengths = [[4, 3]] if how == "one row of positions" else [[2, 5], [7], [3, 3, 1]]
+    model, ids = patched_model(device).train(), tokens(device)
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths]).to(device)
+    if how == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    torch.compiler.reset()
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else model
+    rows = [row.split(lengths[index % len(lengths)]) for index, row in enumerate(ids)]
+    assert_documents_are_apart(model, partial(call, ids, position_ids=positions, use_cache=True), rows)
+
+
+@torch.no_grad()
+def test_positions_that_mark_no_documents_change_nothing(device):
+    model, ids, mask = patched_model(device), tokens(device), padding("left", device)
+    assert torch.equal(model(ids, position_ids=torch.arange(5, 12)[None]).logits, model(ids).logits)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    assert torch.equal(model(ids, mask, position_ids=positions).logits, model(ids, mask).logits)
 
 
 @pytest.mark.parametrize(
@@ -285,6 +347,8 @@ def test_guidance_needs_the_cache_off():
         ({"state": random_state()[:3]}, ValueError, "five tensors.*got 3 items"),
         ({"state": random_state(batch=2)}, ValueError, rf"state\[0\] must have shape .*got \[2, {WIDTH}, {LAYERS}\]"),
         ({"state": [None] * 5}, ValueError, r"state\[0\] .*got NoneType"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 7])}, ValueError, "cu_seqlens needs a batch of one row"),
+        ({"position_ids": torch.arange(6)[None]}, ValueError, r"position_ids must have shape .*got \[1, 6\]"),
         ({"inputs_embeds": torch.ones(3, 7, WIDTH)}, ValueError, "exactly one of input_ids and inputs_embeds"),
     ],
 )

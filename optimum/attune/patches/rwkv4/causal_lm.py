@@ -1,13 +1,14 @@
-"""What `RwkvForCausalLM` lacks: it drops the mask, and `generate` cannot expand or reorder its state."""
+"""What `RwkvForCausalLM` lacks: it drops masks and packing, and `generate` loses track of its state."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.models.rwkv.modeling_rwkv import RwkvForCausalLM
 
 from .layers import BACKEND
-from .model import MaskedState
+from .model import HeadInputs
 
 
 def causal_lm_forward(
@@ -25,8 +26,8 @@ def causal_lm_forward(
     **kwargs: Any,
 ) -> Any:
     """The arguments are spelled out because `generate` and `Trainer` read them from the signature."""
-    if attention_mask is not None and hasattr(self.rwkv, BACKEND):
-        state = MaskedState(state, attention_mask)
+    if (attention_mask is not None or kwargs) and hasattr(self.rwkv, BACKEND):
+        state = HeadInputs(state, attention_mask, kwargs)
     options = (use_cache, output_attentions, output_hidden_states, return_dict, logits_to_keep)
     return RwkvForCausalLM.forward(self, input_ids, attention_mask, inputs_embeds, state, labels, *options, **kwargs)
 
@@ -50,6 +51,28 @@ def update_inputs(self: RwkvForCausalLM, outputs: Any, inputs: dict[str, Any], *
     if start is not None and not inputs.get("use_cache", True):
         inputs["state"] = start
     return inputs
+
+
+def logits_processors(self: RwkvForCausalLM, *args: Any, **kwargs: Any) -> Any:
+    """Guidance hands only an attention cache back to its unconditional pass, so that pass keeps its own state."""
+    parent: Any = super(RwkvForCausalLM, self)
+    processors = parent._get_logits_processor(*args, **kwargs)
+    for processor in processors:
+        if isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) and processor.model is self:
+            processor.model = _keeping_state(self)
+    return processors
+
+
+def _keeping_state(model: RwkvForCausalLM) -> Callable[..., Any]:
+    state = None
+
+    def call(input_ids: Tensor, attention_mask: Tensor, use_cache: bool, **attention_cache: Any) -> Any:
+        nonlocal state
+        output = model(input_ids, attention_mask=attention_mask, state=state, use_cache=use_cache)
+        state = output.state
+        return output
+
+    return call
 
 
 def _on_rows(state: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from transformers.models.rwkv.modeling_rwkv import RwkvBlock, RwkvFeedForward, R
 
 from ... import ops
 from ...backends.registry import use_backend
-from ...models.token_shift import token_shift
+from .documents import wkv4_by_document
 from .state import Carry
 
 BACKEND = "_attune_rwkv4_backend"  # on a patched model and on its attention layers
@@ -26,7 +26,7 @@ def attention_forward(
     carry = Carry(backend=getattr(self, BACKEND, None)) if state is None else state
     if not isinstance(carry, Carry):
         return RwkvSelfAttention.forward(self, hidden, state, use_cache)
-    previous, last = token_shift(hidden, carry.tensors[1], carry.mask)
+    previous, last = carry.layout.shift(hidden, carry.tensors[1])
     key = self.key(_mix(previous, hidden, self.time_mix_key))
     value = self.value(_mix(previous, hidden, self.time_mix_value))
     gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
@@ -36,7 +36,7 @@ def attention_forward(
     else:
         average, sums = _weighted_average(self, key, value, carry)
     if carry.wanted:
-        state = carry.holding((carry.tensors[0], _alone(last, hidden), *sums))
+        state = carry.holding((carry.tensors[0], last, *sums))
     return _project(self.output, gate, average, carry.scale), state
 
 
@@ -44,12 +44,12 @@ def feed_forward_forward(self: RwkvFeedForward, hidden: Tensor, state: Any = Non
     carry = Carry() if state is None else state
     if not isinstance(carry, Carry):
         return RwkvFeedForward.forward(self, hidden, state)
-    previous, last = token_shift(hidden, carry.tensors[0], carry.mask)
+    previous, last = carry.layout.shift(hidden, carry.tensors[0])
     active = self.key(_mix(previous, hidden, self.time_mix_key)).relu()
     value = _project(self.value, active, active, carry.scale)
     gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
     if carry.wanted:
-        state = carry.holding((_alone(last, hidden), *carry.tensors[1:]))
+        state = carry.holding((last, *carry.tensors[1:]))
     return gate * value, state
 
 
@@ -82,28 +82,23 @@ def _mix(previous: Tensor, current: Tensor, weight: Tensor) -> Tensor:
 
 def _weighted_average(layer: RwkvSelfAttention, key: Tensor, value: Tensor, carry: Carry) -> tuple[Tensor, Any]:
     decay = layer.time_decay if layer.time_decay.dtype == torch.float64 else layer.time_decay.float()
+    inputs = key, value, -decay.exp(), layer.time_first
+    options: dict[str, Any] = {"output_final_state": carry.wanted, "backend": carry.backend}
+    if carry.cu_seqlens is not None:
+        return wkv4_by_document(*inputs, carry.cu_seqlens, **options)
     sums: Any = None if carry.tensors[2] is None else carry.tensors[2:]
-    return ops.wkv4(
-        key,
-        value,
-        -decay.exp(),
-        layer.time_first,
-        initial_state=sums,
-        output_final_state=carry.wanted,
-        key_mask=carry.mask,
-        backend=carry.backend,
-    )
+    return ops.wkv4(*inputs, initial_state=sums, key_mask=carry.layout.real, **options)
 
 
 def _project(projection: nn.Module, first: Tensor, second: Tensor, scale: float) -> Tensor:
     """`scale * projection(first * second)`. In float16 the scale goes in first, or the result would overflow."""
     if scale == 1.0:
         return projection(first * second)
-    if second.dtype == torch.float16:
-        return projection(first * (second * scale))
-    return projection(first * second) * scale
-
-
-def _alone(last: Tensor, hidden: Tensor) -> Tensor:
-    """As a view, the last token would keep its whole sequence in memory until the last block has run."""
-    return last if hidden.shape[1] == 1 else last.clone()
+    if second.dtype != torch.float16:
+        return projection(first * second) * scale
+    scaled = first * (second * scale)
+    result = projection(scaled)
+    if any(getattr(part, "bias", None) is not None for part in projection.modules()):
+        # An adapter's bias has escaped the scale. It is what the projection makes of zeros.
+        return result.sub(projection(torch.zeros_like(scaled[:, :1])), alpha=1 - scale)
+    return result

@@ -7,15 +7,18 @@ from torch import Tensor, nn
 from transformers.models.rwkv.modeling_rwkv import RwkvModel, RwkvOutput
 
 from ...backends.registry import requested_name
+from ...models.recurrent.layout import Layout, layout_of
+from .documents import boundaries
 from .layers import BACKEND, checkpoints_state
 from .state import EMPTY, Carry, join_state, split_state
 
 
-class MaskedState(NamedTuple):
-    """Takes the mask through `RwkvForCausalLM.forward`, which hands on `state` and drops `attention_mask`."""
+class HeadInputs(NamedTuple):
+    """Passes as `state` through `RwkvForCausalLM.forward`, which hands that on and drops the rest."""
 
     state: Any
-    attention_mask: Tensor
+    attention_mask: Tensor | None
+    kwargs: dict[str, Any]
 
 
 def model_forward(
@@ -30,8 +33,8 @@ def model_forward(
     return_dict: bool | None = None,
     **kwargs: Any,
 ) -> tuple | RwkvOutput:
-    if isinstance(state, MaskedState):
-        state, attention_mask = state
+    if isinstance(state, HeadInputs):
+        state, attention_mask, kwargs = state
     if not hasattr(self, BACKEND):  # unpatched, but a wrapper still holds this function
         flags = (use_cache, output_attentions, output_hidden_states, return_dict)
         return RwkvModel.forward(self, input_ids, attention_mask, inputs_embeds, state, *flags, **kwargs)
@@ -48,6 +51,11 @@ def model_forward(
     hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
     device = hidden.device
     mask = None if attention_mask is None else _new_tokens_mask(attention_mask, hidden, state is not None)
+    layout = Layout(real=mask)
+    documents = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
+    if mask is None or documents is not None:
+        layout = layout_of(hidden, mask, kwargs.get("position_ids"), documents, carried=state is not None)
+    cu_seqlens = None if layout.starts is None else boundaries(layout.starts, hidden.shape[0])
     before = [EMPTY] * len(self.blocks) if state is None else split_state(state, self, hidden.shape[0])
     wanted = bool(use_cache) or state is not None
     backend = getattr(self, BACKEND)
@@ -61,7 +69,7 @@ def model_forward(
     scale = 1.0
     after, hidden_states, attentions = [], [], []
     for index, block in enumerate(self.blocks):
-        carry = Carry(before[index], wanted, mask, scale, backend)
+        carry = Carry(before[index], wanted, layout, cu_seqlens, scale, backend)
         if checkpoints_state(block, carry):  # Some versions of transformers would add their own in `__call__`.
             results = nn.Module.__call__(block, hidden, state=carry, output_attentions=output_attentions)
         else:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.models.rwkv.modeling_rwkv import RwkvModel
 
+from ...models.recurrent.layout import Layout
+
 # The last inputs of the feed-forward and attention layers, then numerator, denominator and maximum. Each is [B, C].
 LayerState = tuple[Tensor | None, ...]
 EMPTY: LayerState = (None,) * 5
@@ -17,12 +19,13 @@ class Carry(NamedTuple):
 
     tensors: LayerState = EMPTY
     wanted: bool = False  # whether the new state is returned
-    mask: Tensor | None = None  # bool [B, T]
+    layout: Layout = Layout()
+    cu_seqlens: Tensor | None = None  # of `layout.starts`, over the rows laid end to end
     scale: float = 1.0  # for the layers' outputs
     backend: str | None = None
 
     def holding(self, tensors: LayerState) -> "Carry":
-        return Carry(tensors, self.wanted, self.mask, self.scale, self.backend)
+        return Carry(tensors, *self[1:])
 
 
 def split_state(state: Sequence[Tensor], model: RwkvModel, batch: int) -> list[LayerState]:

@@ -24,6 +24,7 @@ _METHODS: dict[type, Methods] = {
     stock.RwkvForCausalLM: {
         "forward": causal_lm.causal_lm_forward,
         "_expand_inputs_for_generation": causal_lm.expand_inputs,
+        "_get_logits_processor": causal_lm.logits_processors,
         "_reorder_cache": causal_lm.reorder_state,
         "_update_model_kwargs_for_generation": causal_lm.update_inputs,
     },
