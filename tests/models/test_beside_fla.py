@@ -70,3 +70,12 @@ def test_this_packages_loaders_and_classifier_still_give_its_own_models(fla):
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(GOLDEN / "gsa", num_labels=3)
     assert (type(classifier), classifier.score.out_features) == (attune.GSAForSequenceClassification, 3)
     assert classifier.model.config is classifier.config
+
+
+def test_this_packages_loaders_give_its_own_models_from_that_librarys_config(fla):
+    config = transformers.AutoConfig.from_pretrained(GOLDEN / "gsa")
+    assert type(config) is fla.gsa.GSAConfig
+    assert_gives_golden_logits(attune.AutoModelForCausalLM.from_pretrained(GOLDEN / "gsa", config=config), "gsa")
+    assert type(attune.AutoModelForCausalLM.from_config(config)) is attune.GSAForCausalLM
+    with pytest.raises(ValueError, match="flash-linear-attention's own RWKV-6 format"):
+        attune.AutoModelForCausalLM.from_config(fla.rwkv6.RWKV6Config(num_heads=4))

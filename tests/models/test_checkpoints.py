@@ -97,6 +97,12 @@ def test_a_pth_file_takes_the_usual_keywords(tmp_path):
     assert (classifier.score.out_features, classifier.config.pad_token_id, classifier.dtype) == (3, 0, torch.float32)
 
 
+def test_a_model_does_not_change_with_the_pth_file_that_it_came_from(tmp_path):
+    model = load(saved_pth(tmp_path, pth_tensors()))
+    saved_pth(tmp_path, {name: tensor * 0 for name, tensor in pth_tensors().items()})
+    assert_gives_golden_logits(model, "rwkv6")
+
+
 def test_a_tuned_state_is_the_first_memory_transposed(tmp_path):
     stored = torch.randn(2, 4, 16, 16)  # [L, H, V, K]
     tuned = {**pth_tensors(), **{f"blocks.{index}.att.time_state": stored[index] for index in range(2)}}
@@ -176,6 +182,14 @@ def test_a_tensor_that_a_layer_would_ignore_is_named_but_whole_layers_may_be_lef
     assert len(load(GOLDEN / "gsa", num_hidden_layers=1).model.layers) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("gsa", "lm_head.bias"), ("gsa", "model.norm.bias"), ("rwkv6", "head.bias")]
+)
+def test_a_tensor_that_the_head_or_the_last_norm_would_ignore_is_named(name, tensor, tmp_path):
+    with pytest.raises(ValueError, match=f"unknown: {tensor}$"):
+        load(write_checkpoint(tmp_path, golden_fields(name), {**golden_tensors(name), tensor: torch.ones(64)}))
+
+
 def test_a_head_of_another_size_is_replaced_only_on_request(tmp_path):
     loader = attune.AutoModelForSequenceClassification
     loader.from_pretrained(GOLDEN / "gsa", num_labels=2).save_pretrained(tmp_path)
@@ -196,6 +210,7 @@ def without(tensors, start):
         (lambda tensors: {"emb.weight": tensors["emb.weight"]}, "not an RWKV-6 checkpoint"),
         (lambda tensors: {"blocks.0.att.time_state": torch.zeros(4, 16, 16)}, "only a tuned state"),
         (lambda tensors: {**tensors, "blocks.0.att.time_state": torch.zeros(4, 16, 16)}, r"1\.attention\.time_state"),
+        (lambda tensors: {**tensors, "head.bias": torch.ones(96)}, r"unknown: head\.bias"),
         (lambda tensors: without(tensors, "blocks.0."), r"missing blocks\.0\."),
         (lambda tensors: without(tensors, "blocks.1.ffn.value"), r"missing: rwkv\.blocks\.1\.feed_forward\.value"),
         (lambda tensors: {**tensors, "blocks.0.ffn.key.weight": torch.zeros(3, 64)}, r"key\.weight is \[3, 64\]"),

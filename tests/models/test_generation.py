@@ -69,6 +69,12 @@ def test_a_conversation_goes_on_from_the_returned_cache(kind):
         generated(model, ids[:, -2:], past_key_values=first.past_key_values)
 
 
+def test_a_state_given_as_a_cache_is_refused_since_its_tokens_would_be_read_twice():
+    model, ids = model_of("gsa"), random_ids(1, 6)
+    with pytest.raises(TypeError, match="pass it as state="):
+        generated(model, ids, past_key_values=model(ids[:, :4]).state)
+
+
 @every_kind
 def test_other_ways_to_give_the_prompt_change_nothing(kind):
     model, ids = model_of(kind), random_ids(2, 7)

@@ -105,6 +105,35 @@ def test_a_repository_loads_without_its_code_and_round_trips(file, tokenizer_cla
     assert attune.Rwkv6Tokenizer.from_pretrained(tmp_path)("  ab").input_ids == ids_of("  ", "ab")
 
 
+@pytest.mark.parametrize("name", ["Rwkv5Tokenizer", "Rwkv6Tokenizer"])
+def test_another_models_tokenizer_of_the_same_name_still_runs_when_trusted(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    repository(tmp_path, tokenizer_class=name)
+    (tmp_path / "config.json").write_text('{"model_type": "rwkv5"}')
+    (tmp_path / "remote.py").write_text(f"import optimum.attune\nclass {name}(optimum.attune.Rwkv6Tokenizer): own = 1")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True).own == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "before", "after"),
+    [
+        ("Rwkv6Tokenizer", ["add_bos_token"], [0], []),
+        ("Rwkv6Tokenizer", ["add_eos_token"], [], [0]),
+        ("Rwkv6Tokenizer", ["add_bos_token", "add_eos_token"], [0], [0]),
+        ("Rwkv5Tokenizer", ["add_eos_token"], [0], [0]),
+    ],
+)
+def test_id_zero_is_added_on_request_and_that_is_saved(name, flags, before, after, tmp_path):
+    load = transformers.AutoTokenizer.from_pretrained
+    loaded = load(repository(tmp_path, tokenizer_class=name), **dict.fromkeys(flags, True))
+    loaded.save_pretrained(tmp_path / "saved")
+    load(tmp_path / "saved").save_pretrained(tmp_path / "again")
+    for same in (loaded, load(tmp_path / "again")):
+        assert same("ab").input_ids == [*before, *ids_of("ab"), *after]
+        assert same("ab", add_special_tokens=False).input_ids == ids_of("ab")
+
+
 @pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize(
     "resave",

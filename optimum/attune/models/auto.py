@@ -6,7 +6,7 @@ import transformers
 
 from ..patches.attention.setting import NAME
 from ..patches.walker import patch
-from .registration import only_our_models
+from .registration import only_our_models, own_config
 from .rwkv6.config import Rwkv6Config
 from .rwkv6.pth import is_pth
 
@@ -20,6 +20,8 @@ class _Patching:
         load = super().from_pretrained  # type: ignore[misc]
         if is_pth(pretrained_model_name_or_path) and Rwkv6Config in cls._model_mapping:  # It has no config to go by.
             load = cls._model_mapping[Rwkv6Config].from_pretrained
+        if "config" in kwargs:
+            kwargs["config"] = own_config(kwargs["config"])
         with only_our_models():
             loaded = load(pretrained_model_name_or_path, *args, **_for_stock(kwargs))
         patch(loaded[0] if isinstance(loaded, tuple) else loaded)  # a pair with `output_loading_info`
@@ -30,7 +32,7 @@ class _Patching:
         """Build a model with fresh weights as the transformers class of this name does, and patch it."""
         if not isinstance(config, transformers.PreTrainedConfig):
             raise TypeError(f"config must be a transformers config, got {type(config).__name__}")
-        model = super().from_config(config, **_for_stock(kwargs))  # type: ignore[misc]
+        model = super().from_config(own_config(config), **_for_stock(kwargs))  # type: ignore[misc]
         patch(model)
         return model
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    TOKENIZER_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -46,12 +47,28 @@ def register_models() -> None:
         AutoConfig.register(config.model_type, config, exist_ok=True)
         for auto, model in classes.items():
             auto.register(config, model, exist_ok=True)
-    # Both become known by name; the last is the model's default.
     for tokenizer in (Rwkv5Tokenizer, Rwkv6Tokenizer):
-        AutoTokenizer.register(Rwkv6Config, tokenizer, exist_ok=True)
+        AutoTokenizer.register(Rwkv6Config, _known_by_name(tokenizer), exist_ok=True)
+    TOKENIZER_MAPPING.register(Rwkv6Config, Rwkv6Tokenizer, exist_ok=True)
     # These run at once if the module is imported already.
     register_post_import_hook(_share_rwkv6, "fla.models.rwkv6")
     register_post_import_hook(_share_gsa, "fla.models.gsa")
+
+
+def _known_by_name(tokenizer: Any) -> type:
+    """Other models' repositories give these names to code of their own, which `trust_remote_code=True` must still run.
+
+    AutoTokenizer prefers a registered class to that code, unless the class's module is one of transformers'.
+    """
+    return type(tokenizer.__name__, (), {"__module__": "transformers.", "from_pretrained": tokenizer.from_pretrained})
+
+
+def own_config(config: Any) -> Any:
+    """Another package's config for one of these two model types, as ours. Anything else is returned as it is."""
+    for ours in (Rwkv6Config, GSAConfig):
+        if isinstance(config, PreTrainedConfig) and config.model_type == ours.model_type:
+            return config if isinstance(config, ours) else ours.from_dict(config.to_dict())
+    return config
 
 
 @contextlib.contextmanager

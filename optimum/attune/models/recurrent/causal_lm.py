@@ -53,8 +53,13 @@ class CausalLM(RecurrentPreTrainedModel, GenerationMixin):
         if generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant:
             raise ValueError(f"assisted generation is not supported: {type(self).__name__} cannot take a token back")
         model_kwargs.pop("position_ids", None)  # They would be read as the boundaries of documents.
-        state = model_kwargs.pop("state", None)
-        cache = self.base_model._cache_for(batch_size, state, model_kwargs.pop(CACHE, None))
+        state, given = model_kwargs.pop("state", None), model_kwargs.pop(CACHE, None)
+        if isinstance(given, (list, tuple)):
+            raise TypeError(
+                "a list of tensors does not say how much of the prompt it has seen: "
+                "pass it as state=, with only the new tokens"
+            )
+        cache = self.base_model._cache_for(batch_size, state, given)
         if cache is None and generation_config.prefill_chunk_size:
             cache = self.base_model._empty_cache()
         if cache is not None:

@@ -1,6 +1,5 @@
 """The base of every model class: it loads a checkpoint whole, or refuses it."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,6 @@ from .layers import INITIAL_DEVIATION
 
 Tensors = dict[str, Tensor]
 _NAMED_AT_MOST = 8
-_LAYER = re.compile(r".*?\.\d+\.")
 
 
 class RecurrentPreTrainedModel(PreTrainedModel):
@@ -64,14 +62,14 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             if not missing.issuperset(pair):
                 missing.difference_update(pair)
         misshapen = [f"{name} is {list(got)}, not {list(wanted)}" for name, got, wanted in info.mismatched_keys]
-        # Another task's head, or layers left off on purpose, change nothing. A stray tensor within a layer would.
+        # Another task's head, or layers left off on purpose, change nothing. A stray tensor within a module would.
         prefix = f"{self.base_model_prefix}."
-        layers = {f"{name}." for name, _ in self.base_model.named_modules()}
-        stray = [
-            name
-            for name in info.unexpected_keys
-            if (layer := _LAYER.match(name.removeprefix(prefix))) and layer[0] in layers
-        ]
+        modules = tuple(
+            f"{name}.".removeprefix(prefix)
+            for name, module in self.named_modules()
+            if not isinstance(module, (PreTrainedModel, nn.ModuleList))
+        )
+        stray = [name for name in info.unexpected_keys if name.removeprefix(prefix).startswith(modules)]
         faults = {"missing": missing, "misshapen": [] if ignore_mismatched_sizes else misshapen, "unknown": stray}
         if lines := "".join(f"\n  {kind}: {_listed(names)}" for kind, names in faults.items() if names):
             raise ValueError(f"the checkpoint's tensors do not fit this {type(self).__name__}:{lines}")

@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
 
 from ..recurrent.loading import Tensors
 
@@ -24,7 +24,8 @@ def read_pth(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Tensors]:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"{path} is not a file; a .pth checkpoint must be downloaded first")
     try:
-        stored = load_state_dict(path, weights_only=True)
+        # Mapped weights would stay tied to the file, and saving over it would destroy both.
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are not unpickled") from error
     if not isinstance(stored, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in stored.items()):
@@ -66,4 +67,4 @@ def _config_fields(stored: Tensors, path: object) -> dict[str, Any]:
 
 def _hub_name(name: str) -> str:
     renamed = ".".join(_HUB_NAMES.get(part, part) for part in name.split("."))
-    return renamed if name == "head.weight" else f"rwkv.{renamed}"
+    return renamed if name.startswith("head.") else f"rwkv.{renamed}"

@@ -20,6 +20,8 @@ class Rwkv6Tokenizer(PreTrainedTokenizer):
 
     Args:
         vocab_file: The path of `rwkv_vocab_v20230424.txt` or of `vocab.txt`.
+        add_bos_token: Whether to put `bos_token` before each text after all.
+        add_eos_token: Whether to put `eos_token` after it.
     """
 
     vocab_files_names = {"vocab_file": _NUMBERED_FILE, "bare_vocab_file": _BARE_FILE}  # noqa: RUF012
@@ -39,8 +41,12 @@ class Rwkv6Tokenizer(PreTrainedTokenizer):
         kwargs.pop("auto_map", None)  # It names code that is neither run nor saved with the tokenizer.
         for role in ("bos_token", "eos_token", "unk_token", "pad_token"):
             kwargs[role] = kwargs.get(role) or END_OF_TEXT
+        if pattern := "_".join(end for end in ("bos", "eos") if kwargs.pop(f"add_{end}_token", False)):
+            kwargs["special_tokens_pattern"] = pattern
         # A repository may ask for spaces to be cleaned up only because that was transformers' default.
         super().__init__(**{**kwargs, "clean_up_tokenization_spaces": False})
+        if pattern := kwargs.get("special_tokens_pattern"):  # transformers saves neither the flags nor the pattern.
+            self.init_kwargs["special_tokens_pattern"] = pattern
 
     @property
     def vocab_size(self) -> int:
@@ -82,7 +88,8 @@ class Rwkv5Tokenizer(Rwkv6Tokenizer):
     _saved_as = _BARE_FILE
 
     def __init__(self, vocab_file: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(vocab_file, **{**kwargs, "special_tokens_pattern": "bos"})
+        super().__init__(vocab_file, **kwargs)
+        self.special_tokens_pattern = "bos_eos" if self.special_tokens_pattern in ("eos", "bos_eos") else "bos"
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         words = re.split("(?= )", text.strip(" \t\n\r\v\f"))
