@@ -49,7 +49,7 @@ def register_models() -> None:
             auto.register(config, model, exist_ok=True)
     for tokenizer in (Rwkv5Tokenizer, Rwkv6Tokenizer):
         AutoTokenizer.register(Rwkv6Config, _known_by_name(tokenizer), exist_ok=True)
-    TOKENIZER_MAPPING.register(Rwkv6Config, Rwkv6Tokenizer, exist_ok=True)
+    TOKENIZER_MAPPING.register(Rwkv6Config, Rwkv6Tokenizer, exist_ok=True)  # type: ignore[arg-type]
     # These run at once if the module is imported already.
     register_post_import_hook(_share_rwkv6, "fla.models.rwkv6")
     register_post_import_hook(_share_gsa, "fla.models.gsa")

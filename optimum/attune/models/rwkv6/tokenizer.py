@@ -45,8 +45,8 @@ class Rwkv6Tokenizer(PreTrainedTokenizer):
             kwargs["special_tokens_pattern"] = pattern
         # A repository may ask for spaces to be cleaned up only because that was transformers' default.
         super().__init__(**{**kwargs, "clean_up_tokenization_spaces": False})
-        if pattern := kwargs.get("special_tokens_pattern"):  # transformers saves neither the flags nor the pattern.
-            self.init_kwargs["special_tokens_pattern"] = pattern
+        if "special_tokens_pattern" in kwargs:  # transformers saves neither the flags nor the pattern.
+            self.init_kwargs["special_tokens_pattern"] = kwargs["special_tokens_pattern"]
 
     @property
     def vocab_size(self) -> int:
