@@ -44,14 +44,14 @@ def run_pytest(folder, *arguments, **environment):
     return subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--matrix-results={folder}", *arguments],
         cwd=Path(__file__).parents[1],
-        env=inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | environment,
+        env=inherited | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path} | environment,
         capture_output=True,
         text=True,
     )
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulator needs torch 2.10")
-@pytest.mark.skipif(torch.cuda.is_available() or gaudi_bridge.is_installed(), reason="torch has one accelerator")
+@pytest.mark.skipif(gaudi_bridge.is_installed(), reason="there is a real bridge")
 @pytest.mark.parametrize("mode", SELECTIONS)
 def test_the_simulated_gaudi(mode, tmp_path):
     done = run_pytest(tmp_path, "--device=hpu-sim", "-k", SELECTIONS[mode], PT_HPU_LAZY_MODE=str(int(mode == "lazy")))
