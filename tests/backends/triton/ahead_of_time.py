@@ -4,8 +4,11 @@ Usage: python -m tests.backends.triton.ahead_of_time CAPABILITY CASES_AS_JSON
 """
 
 import contextlib
+import importlib
 import json
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -13,8 +16,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from optimum.attune.backends.attention_kernels import AttentionProblem
+from optimum.attune.backends.recurrence_kernels import Recurrence
 from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.launching import Card
+from optimum.attune.backends.triton.recurrences import launch
+from tests.backends.triton.descriptors import broken_descriptors
+from tests.ops.recurrences.cases import Case
 
 
 class _AbsentDriver:
@@ -35,7 +42,7 @@ class _AbsentDriver:
 
 @contextlib.contextmanager
 def compiling(capability):
-    """Make the attention launchers compile instead of launch. Yields the list of compiled kernels."""
+    """Make the launchers compile instead of launch. Yields the list of compiled kernels."""
     kernels = []
 
     def compiler(function, device, **options):
@@ -46,7 +53,9 @@ def compiling(capability):
 
     triton.runtime.driver.set_active(_AbsentDriver(capability))
     plans.plan_for.cache_clear()
-    with mock.patch.multiple(plans, Launcher=compiler, card_of=lambda device: Card(capability, 132, 50 * 2**20)):
+    launch._launchers.clear()
+    stand_ins = {"Launcher": compiler, "card_of": lambda device: Card(capability, 132, 50 * 2**20)}
+    with mock.patch.multiple(plans, **stand_ins), mock.patch.multiple(launch, **stand_ins):
         yield kernels
 
 
@@ -73,7 +82,7 @@ def _problem(
     )
 
 
-def compile_case(capability, tokens=64, tf32=False, decode=True, **options):
+def compile_attention(capability, tokens=64, tf32=False, decode=True, **options):
     """Compile a case's forward, backward and split decoding kernels."""
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with compiling(capability) as kernels:
@@ -86,7 +95,37 @@ def compile_case(capability, tokens=64, tf32=False, decode=True, **options):
     return kernels
 
 
+def recurrence_call(case, dtype=torch.float32):
+    arguments = case.build("cpu", dtype).arguments
+    inputs = tuple(x for name, x in arguments.items() if len(name) == 1)
+    state = arguments.get("initial_state", ())
+    layout = (arguments.get("key_mask"), arguments.get("cu_seqlens"))
+    state = state if isinstance(state, tuple) else (state,)
+    return Recurrence(case.operation, inputs, state, *layout, case.scale or 1.0, case.final, case.loss is None)
+
+
+def run_recurrence(call):
+    kernels = importlib.import_module(f"optimum.attune.backends.triton.recurrences.{call.operation}")
+    out, final, kept = kernels.forward(call)
+    if call.trains:
+        kernels.backward(call, kept, out, final)
+
+
+def compile_recurrence(capability, dtype="bfloat16", **fields):
+    with compiling(capability) as kernels:
+        run_recurrence(recurrence_call(Case(**fields), getattr(torch, dtype)))
+    return list({kernel.hash: kernel for kernel in kernels}.values())
+
+
+def _machine_code(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+
+
 if __name__ == "__main__":
+    capability = json.loads(sys.argv[1])
     for case in json.loads(sys.argv[2]):
         print(f"compiling {case}", file=sys.stderr)
         facts = [
@@ -95,7 +134,8 @@ if __name__ == "__main__":
                 "hash": kernel.hash,
                 "shared": kernel.metadata.shared,
                 "tensor_memory": kernel.metadata.tmem_size or 0,
+                "broken": broken_descriptors(_machine_code(kernel)) if "wgmma" in kernel.asm["ptx"] else [],
             }
-            for kernel in compile_case(json.loads(sys.argv[1]), **case)
+            for kernel in (compile_recurrence if "operation" in case else compile_attention)(capability, **case)
         ]
         print(json.dumps(facts))

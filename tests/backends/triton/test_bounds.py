@@ -1,6 +1,7 @@
 """Every address that a kernel touches lies inside one of its arguments. Triton's interpreter shows them all."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
 from optimum.attune.backends.attention_kernels import AttentionProblem  # noqa: E402
 from optimum.attune.backends.triton import launching  # noqa: E402
 from optimum.attune.backends.triton.attention import launchers  # noqa: E402
+from tests.backends.triton.ahead_of_time import recurrence_call, run_recurrence  # noqa: E402
+from tests.ops.recurrences.cases import Case  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="needs Triton's interpreter")
 
@@ -34,7 +37,7 @@ def accesses(monkeypatch):
         def guarded(builder, *arguments):
             pointers, mask = arguments[pointers_at].data, arguments[mask_at].data
             used = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)]
-            assert not used.size or any(start <= used.min() and used.max() < end for start, end in extents), name
+            assert np.any([(start <= used) & (used < end) for start, end in extents], axis=0).all(), name
             checked.append(used.size)
             return access(builder, *arguments)
 
@@ -83,4 +86,19 @@ def test_no_access_leaves_the_tensors(accesses, q_len, k_len, share_of_options):
     out, lse = launchers.forward(problem)
     if problem.k.shape[1] < 1000:
         launchers.backward(problem, out, lse, out, needs_d_bias=problem.bias is not None)
+    assert accesses
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gsa"])
+@pytest.mark.parametrize("bounds", [None, [-7, 66, 5, 2**31 - 1], "step"], ids=["batch", "malformed", "step"])
+def test_no_access_of_a_recurrence_leaves_the_tensors(accesses, operation, bounds):
+    case = Case(operation, batch=1, length=66, channels=5, heads=1, group=1, key_dim=5, value_dim=3, slots=7)
+    if bounds == "step":
+        call = recurrence_call(replace(case, length=1, loss=()))
+    elif bounds:
+        call = recurrence_call(replace(case, packed=(0, 0, 66)))._replace(cu_seqlens=torch.tensor(bounds))
+    else:
+        call = recurrence_call(replace(case, padding=("holes",) * (operation == "wkv4")))
+    run_recurrence(call)
     assert accesses

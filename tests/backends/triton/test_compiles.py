@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.triton.descriptors import broken_descriptors
+
 pytest.importorskip("triton")
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
@@ -43,6 +45,23 @@ ALONE = [
 ]
 
 
+WIDE = {"key_dim": 256, "value_dim": 128, "slots": 80, "float32_gates": True, "group": 1}
+RECURRENCES = {
+    80: [{"operation": "wkv4", "length": 200, "packed": (3, 197), "padding": ("holes",)}],
+    89: [
+        {"operation": "gsa", **WIDE, "slots": 64, "key_dim": 128},
+        {"operation": "wkv6", **WIDE},
+        {"operation": "gsa", "dtype": "float32", "key_dim": 64},
+    ],
+    # Small heads, with which ptxas miscompiles tiles that are as narrow.
+    90: [{"operation": "wkv6", "packed": (3, 70)}, {"operation": "gsa", "slots": 16}],
+    100: [
+        {"operation": "wkv6", "key_dim": 64, "float32_gates": True},
+        *({"operation": operation, "length": 1, "loss": ()} for operation in ("wkv4", "wkv6", "gsa")),
+    ],
+}
+
+
 def _batches():
     """CI compiles every size for sm_89, whose limit is the lowest; ATTUNE_COMPILE_ALL=1 does so for every card."""
     some_sizes = {80: [], 89: SIZES, 90: SIZES[:4], 100: SIZES[1:4:2]}
@@ -68,9 +87,41 @@ def test_kernels_compile_and_fit(capability, cases):
     compiled = _in_a_compiling_process(capability, cases)
     for case, kernels in zip(cases, compiled, strict=True):
         assert {"query_block_kernel", "key_block_kernel"} <= {kernel["name"] for kernel in kernels}
-        for kernel in kernels:
-            assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] * 1024, (case, kernel)
-            assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, (case, kernel)
+        _assert_sound(capability, case, kernels)
+
+
+@pytest.mark.parametrize("capability", RECURRENCES)
+def test_recurrences_compile_and_fit(capability):
+    everything = [case for cases in RECURRENCES.values() for case in cases]
+    cases = everything if os.environ.get("ATTUNE_COMPILE_ALL") else RECURRENCES[capability]
+    for case, kernels in zip(cases, _in_a_compiling_process(capability, cases), strict=True):
+        assert kernels
+        _assert_sound(capability, case, kernels)
+
+
+def _assert_sound(capability, case, kernels):
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] * 1024, (case, kernel)
+        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, (case, kernel)
+        assert not kernel["broken"], (case, kernel)
+
+
+@pytest.mark.parametrize(("before", "faults"), [("USHF.R.U32.HI UR4, URZ, 0x1, UR4", 1), ("UMOV UR4, URZ", 0)])
+def test_a_broken_descriptor_is_found(before, faults):
+    """The first is what ptxas 12.8 made of wkv6's backward pass with tiles 32 wide, which then gave wrong gradients."""
+    code = f"  /*0100*/  {before} ;\n  /*3420*/  UIADD3.X UR31, UR4, -0x7fffffe0, URZ, UP0, !UPT ;"
+    assert len(broken_descriptors(code)) == faults
+
+
+@pytest.mark.parametrize("operation", ["wkv4", "wkv6"])
+def test_no_length_or_scale_makes_a_new_recurrence_kernel(operation):
+    sizes = [{"batch": 2, "length": 256}, {"batch": 1, "length": 1025}, {"batch": 16, "length": 65}]
+    cases = [
+        {"operation": operation, "scale": scale, **size} for size, scale in zip(sizes, (0.5, 1.0, 0.1), strict=True)
+    ]
+    first, *others = ({kernel["hash"] for kernel in kernels} for kernels in _in_a_compiling_process(90, cases))
+    assert len(first) == 6
+    assert others == [first, first]
 
 
 def test_no_length_or_scalar_makes_a_new_kernel():

@@ -82,13 +82,13 @@ def shape_of(heads: int, group: int, gated: int, plain: int, dtype: torch.dtype,
 
 @functools.cache
 def chunk_spec(kernel: str, shape: Shape) -> ChunkSpec:
-    largest_d, *options = HALF_TILINGS[kernel] if shape.half else FLOAT_TILING
+    largest_d, warps, stages, registers = HALF_TILINGS[kernel] if shape.half else FLOAT_TILING
     if kernel == "states":
         shape = shape._replace(group=1)  # It reads b and y alone.
     block_m = HALF_BLOCK if shape.half else FLOAT_BLOCK
     block_d = max(block_m, block_for(shape.plain, largest_d))
     blocks = (block_m, block_d, ceil_div(shape.gated, block_m), ceil_div(shape.plain, block_d))
-    return ChunkSpec(*shape, shape.heads * shape.group, *blocks, *options, kernel == "d_states")
+    return ChunkSpec(*shape, shape.heads * shape.group, *blocks, warps, stages, registers, kernel == "d_states")
 
 
 @functools.cache
