@@ -1,0 +1,66 @@
+"""Wraps one module's `forward`, for as many patches as need to, and keeps the signature that callers inspect."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from .rwkv4.binding import Bound, _function, _slot, assign, bind, is_stock, unbind
+
+# Called as wrapper(module, forward, *args, **kwargs), and goes on with forward(module, *args, **kwargs).
+Wrapper = Callable[..., Any]
+
+
+class _Wrapped:
+    """A class's `forward` inside wrappers. The first is the outermost."""
+
+    __name__ = "forward"
+
+    def __init__(self, owner: type[nn.Module], wrappers: tuple[Wrapper, ...]) -> None:
+        self.owner = owner
+        self.wrappers = wrappers
+        self.inner = _Wrapped(owner, wrappers[1:]) if len(wrappers) > 1 else None
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrappers[0](module, self.owner.forward if self.inner is None else self.inner, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainer and `generate` pass only the arguments that they find here."""
+        return inspect.signature(self.owner.forward)
+
+
+def can_wrap(module: nn.Module) -> bool:
+    """Whether no other code has replaced this module's `forward`."""
+    return is_stock(module, "forward") or _held(module) is not None
+
+
+def is_wrapped(module: nn.Module, wrapper: Wrapper) -> bool:
+    return (held := _held(module)) is not None and wrapper in held.wrappers
+
+
+def wrap(module: nn.Module, wrapper: Wrapper, rollback: ExitStack) -> None:
+    """Add a module-level function inside the wrappers that are there. It needs `can_wrap`."""
+    held = _held(module)
+    if held is None:
+        bind(module, {"forward": _Wrapped(type(module), (wrapper,))}, rollback)
+    elif wrapper not in held.wrappers:
+        wrapped = _Wrapped(held.owner, (*held.wrappers, wrapper))
+        assign(module, _slot(module, "forward"), Bound(wrapped, module), rollback)
+
+
+def unwrap(module: nn.Module, wrapper: Wrapper) -> None:
+    held = _held(module)
+    if held is None or wrapper not in held.wrappers:
+        return
+    if others := tuple(other for other in held.wrappers if other is not wrapper):
+        vars(module)[_slot(module, "forward")] = Bound(_Wrapped(held.owner, others), module)
+    else:
+        unbind(module, {"forward": held})
+
+
+def _held(module: nn.Module) -> _Wrapped | None:
+    function = _function(vars(module).get(_slot(module, "forward")))
+    return function if isinstance(function, _Wrapped) else None
