@@ -37,6 +37,14 @@ def can_wrap(module: nn.Module) -> bool:
     return is_stock(module, "forward") or _held(module) is not None
 
 
+def forward_in_place(module: nn.Module) -> object:
+    """The function that stands in for the class's `forward` on this module, if one does."""
+    if is_stock(module, "forward"):
+        return None
+    held = vars(module)[_slot(module, "forward")]
+    return _function(held) or held
+
+
 def is_wrapped(module: nn.Module, wrapper: Wrapper) -> bool:
     return (held := _held(module)) is not None and wrapper in held.wrappers
 

@@ -100,6 +100,7 @@ def _attend(
     joins_rows = cu_seqlens is not None and batch > 1
     if joins_rows:
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        key_mask = None if key_mask is None else key_mask.reshape(1, -1)
     out = attention(
         q,
         k,

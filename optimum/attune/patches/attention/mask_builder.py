@@ -11,6 +11,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, prepare
 from ...backends import devices
 from ...ops._packing import trust_cu_seqlens
 from .inspection import tests_mask_type
+from .layout import Layout
 from .mask import Mask
 from .mask_rule import Rule, read_rule
 
@@ -22,7 +23,7 @@ def build_mask(
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: Tensor | Mask | None = None,
+    attention_mask: Tensor | Mask | Layout | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
@@ -34,6 +35,8 @@ def build_mask(
     needs_tensor = _needs_tensor(type(options.get("config")))
     # A model's own overlays need vmap, and may do anything with their arguments.
     rule = None if needs_tensor or options.get("use_vmap") else read_rule(mask_function)
+    if isinstance(attention_mask, Layout):
+        return _from_layout(rule, shape, dtype, device, attention_mask)
     if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
         mask = _from_rule(rule, shape, dtype, device, q_offset, kv_offset, attention_mask, options)
         if mask is not None:
@@ -54,6 +57,30 @@ def _needs_tensor(config_class: type) -> bool:
     return tests_mask_type(config_class)
 
 
+def _from_layout(
+    rule: Rule | None, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, layout: Layout
+) -> Mask | None:
+    if rule is None or shape[2] != shape[3]:
+        raise NotImplementedError("this model's mask is not that of its family; load it with stock attention")
+    window = rule.window()
+    if window is not None and not torch.compiler.is_compiling() and window >= layout.longest:
+        window = None
+    key_mask, cu_seqlens = layout.key_mask, layout.cu_seqlens
+    if not rule.causal and window is None and key_mask is None and cu_seqlens is None:
+        return None
+    mask = Mask(
+        shape,
+        dtype,
+        layout.device,
+        key_count=shape[3],
+        key_mask=key_mask,
+        causal=rule.causal,
+        window=window,
+        cu_seqlens=cu_seqlens,
+    )
+    return mask.on(device)
+
+
 def _from_rule(
     rule: Rule,
     shape: tuple[int, int, int, int],
@@ -71,7 +98,7 @@ def _from_rule(
     may_read = q_len > 1 and _dropping_padding_pays(rule, q_len, k_len, options.get("config"))
     if rule.causal or window is not None:
         if isinstance(q_offset, Tensor):  # a static cache
-            if q_len == 1 or not _can_read(q_offset):
+            if q_len == 1 or not can_read(q_offset):
                 return None
             q_offset, may_read = int(q_offset), False
         key_count = q_offset + q_len - kv_offset
@@ -93,7 +120,7 @@ def _from_rule(
         if key_mask.shape != (batch, key_count):
             key_mask = key_mask[:batch, kv_offset : kv_offset + key_count]
         key_mask = key_mask.to(device=device, dtype=torch.bool)
-        if may_read and _can_read(key_mask) and key_mask.all():
+        if may_read and can_read(key_mask) and key_mask.all():
             key_mask = None
     may_skip = not torch.compiler.is_compiling() and rule.causal and options.get("allow_is_causal_skip", True)
     return Mask(
@@ -116,15 +143,20 @@ def _dropping_padding_pays(rule: Rule, q_len: int, k_len: int, config: object) -
     return rule.causal or q_len == k_len
 
 
-def _can_read(tensor: Tensor) -> bool:
+def can_read(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not torch.jit.is_tracing() and devices.can_read(tensor)
 
 
 def _boundaries(documents: Tensor) -> Tensor:
     """`cu_seqlens` over all rows laid end to end, from each token's document number within its row."""
-    tokens = documents.numel()
-    starts = torch.nn.functional.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
-    if torch.compiler.is_compiling() or _can_read(starts):
+    return boundaries_at(documents[:, 1:] != documents[:, :-1])
+
+
+def boundaries_at(begins: Tensor) -> Tensor:
+    """The same from bool `[B, T - 1]`: whether each token after a row's first begins a document."""
+    starts = torch.nn.functional.pad(begins, (1, 0), value=True).flatten()
+    tokens = starts.shape[0]
+    if torch.compiler.is_compiling() or can_read(starts):
         return _read_boundaries(starts)
     # Without a read the number of documents is unknown: leave room for the most, and the rest are empty.
     numbers = torch.arange(1, tokens + 2, device=starts.device)

@@ -1,0 +1,69 @@
+"""Finds code inside a model that might expect `[B, T]`: hooks, compiled parts and layers that are not known."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from ..wrapping import forward_in_place
+
+# Sharding and checkpointing pass activations along unread, and what transformers collects is unpacked afterwards.
+_BYSTANDERS = (
+    "transformers.utils.output_capturing",
+    "torch.distributed.fsdp.",
+    "torch.distributed.algorithms._checkpoint.",
+    "optimum.attune.",
+)
+_PER_TOKEN = (
+    *_BYSTANDERS,
+    "transformers.activations",
+    "transformers.pytorch_utils",
+    "torch.nn.modules.container",
+    "peft.tuners.lora.",
+)
+_PER_TOKEN_CLASSES = (
+    nn.Linear,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.Dropout,
+    nn.Identity,
+    nn.GELU,
+    nn.ReLU,
+    nn.SiLU,
+    nn.Tanh,
+)
+
+
+def is_watched(base: Any) -> bool:
+    """Asked on every padded call, as hooks come and go. The token embedding is exempt: it runs before packing."""
+    embedding = base.get_input_embeddings()
+    family = next(owner.__module__ for owner in type(base).__mro__ if owner.__module__.startswith("transformers."))
+    queue = list(base._modules.values())
+    for module in queue:
+        if module is None or module is embedding:
+            continue
+        fields = module.__dict__
+        if not _is_per_token(type(module), family) or fields.get("_compiled_call_impl") is not None:
+            return True
+        if fields["_backward_hooks"] or fields["_backward_pre_hooks"]:
+            return True
+        if fields["_forward_hooks"] or fields["_forward_pre_hooks"]:
+            hooks = (*fields["_forward_hooks"].values(), *fields["_forward_pre_hooks"].values())
+            if not all(map(_is_bystander, hooks)):
+                return True
+        if "forward" in fields and (held := forward_in_place(module)) is not None and not _is_bystander(held):
+            return True
+        queue += fields["_modules"].values()
+    return False
+
+
+@functools.cache
+def _is_per_token(module_class: type, family: str) -> bool:
+    source = next(owner for owner in module_class.__mro__ if "forward" in vars(owner))
+    if source is nn.Module or source.__module__ == family or source.__module__.startswith(_PER_TOKEN):
+        return True
+    return issubclass(module_class, _PER_TOKEN_CLASSES)
+
+
+def _is_bystander(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(_BYSTANDERS)
