@@ -1,21 +1,19 @@
-"""Whole Llama models with random weights: stock against patched."""
+"""Whole Llama models with random weights: patched against stock and the peers."""
 
-import copy
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from optimum import attune
+from . import model_peers as ways
+from .base import Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
 
-from .base import Call, Case, Disagreement, Rival, Unavailable, ragged_lengths, real_tokens, require_close
-
+FUSED_LOSS = "patched, fused loss"
+COMPILED = "torch.compile"  # One name in every case, so that one --skip-rival leaves all of them out.
 # Two sound bf16 implementations drift apart by a few percent over 16 layers; a wrong mask gives an error near 1.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
@@ -30,10 +28,14 @@ class Size:
     batch: int
     length: int
     prompt: int  # As many tokens again are generated.
+    mlp: int | None = None  # By default four times `hidden`.
+    group: int = 4  # Query heads for each key/value head.
 
 
 LARGE = Size(16, 2048, 32, 128_256, torch.bfloat16, batch=16, length=1024, prompt=128)
 SMALL = Size(2, 256, 4, 2048, torch.float32, batch=8, length=256, prompt=16)
+SMOLLM2 = Size(30, 576, 9, 49_152, torch.float32, batch=8, length=128, prompt=0, mlp=1536, group=3)
+TINY = replace(SMALL, batch=2, length=16)
 
 
 def _llama(head: str, size: Size, device: torch.device) -> Any:
@@ -42,9 +44,9 @@ def _llama(head: str, size: Size, device: torch.device) -> Any:
     config = transformers.LlamaConfig(
         num_hidden_layers=size.layers,
         hidden_size=size.hidden,
-        intermediate_size=4 * size.hidden,
+        intermediate_size=size.mlp or 4 * size.hidden,
         num_attention_heads=size.heads,
-        num_key_value_heads=size.heads // 4,
+        num_key_value_heads=size.heads // size.group,
         vocab_size=size.vocabulary,
         id2label={0: "reward"},
         pad_token_id=0,
@@ -68,40 +70,23 @@ def _backward(model: Any, loss: Tensor) -> list[Tensor]:
     return [loss.detach(), *gradients]
 
 
-def _patched(stock: Any, step: Callable[[Any], Any]) -> Call:
-    model = copy.deepcopy(stock)
-    attune.patch(model)
-    return partial(step, model)
-
-
-def _liger(stock: Any, step: Callable[[Any], Any]) -> Call:
-    if importlib.util.find_spec("liger_kernel") is None:
-        raise Unavailable("liger-kernel is not installed; it comes with the `peers` extra")
-    if stock.device.type == "cpu":
-        raise Unavailable("Liger-Kernel needs a GPU")
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
-
-    # Liger also rewrites transformers' module, which must hold during its own calls and no other rival's.
-    model, names = copy.deepcopy(stock), vars(modeling_llama)
-    with mock.patch.dict(names):
-        apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=hasattr(model, "lm_head"))
-        rewritten = dict(names)
-    return mock.patch.dict(names, rewritten)(partial(step, model))
-
-
-def _training_rivals(stock: Any, step: Callable[[Any], list[Tensor]]) -> dict[str, Rival]:
+def _training_rivals(stock: Any, step: ways.Step, others: dict[str, Callable[[], Call]]) -> dict[str, Rival]:
     stock.train()
     expected = functools.cache(partial(step, stock))
 
     def verify(results: list[Tensor]) -> dict[str, Any]:
         return require_close(results, expected(), TOLERANCE[stock.dtype])
 
-    return {
-        "stock": Rival("peer", lambda: partial(step, stock), verify),
-        "patched": Rival("ours", partial(_patched, stock, step), verify),
-        "Liger": Rival("peer", partial(_liger, stock, step), verify),
-    }
+    return _rivals(stock, step, others, verify)
+
+
+def _rivals(stock: Any, step: ways.Step, others: dict[str, Callable[[], Call]], verify: Any) -> dict[str, Rival]:
+    everyone = {"stock": lambda: partial(step, stock), "patched": partial(ways.patched, stock, step), **others}
+    return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in everyone.items()}
+
+
+def _preference(model: Any, chosen: Tensor, rejected: Tensor) -> list[Tensor]:
+    return _backward(model, -torch.nn.functional.logsigmoid((chosen - rejected).float()).mean())
 
 
 def reward_pair(size: Size, device: torch.device) -> dict[str, Rival]:
@@ -109,18 +94,50 @@ def reward_pair(size: Size, device: torch.device) -> dict[str, Rival]:
     stock = _llama("SequenceClassification", size, device)
     mask = real_tokens(ragged_lengths(size.batch // 2, size.length), device).long()
     pair = [_tokens(size, len(mask), size.length, device) * mask for _ in range(2)]
+    packed_pair = [ways.Packed.of(ids, mask) for ids in pair]
 
     def step(model: Any) -> list[Tensor]:
-        chosen, rejected = (model(ids, attention_mask=mask, use_cache=False).logits for ids in pair)
-        return _backward(model, -torch.nn.functional.logsigmoid((chosen - rejected).float()).mean())
+        return _preference(model, *(model(ids, attention_mask=mask, use_cache=False).logits for ids in pair))
 
-    return _training_rivals(stock, step)
+    def packed_step(model: Any) -> list[Tensor]:
+        return _preference(model, *(batch.rewards(model) for batch in packed_pair))
+
+    others = {
+        "Liger": partial(ways.liger, stock, step),
+        "Liger, packed by hand": partial(ways.liger_packed, stock, packed_step),
+    }
+    if device.type != "cpu":
+        others[COMPILED] = partial(ways.compiled, stock, step)
+    return _training_rivals(stock, step, others)
 
 
 def causal_lm(size: Size, device: torch.device) -> dict[str, Rival]:
     stock = _llama("CausalLM", size, device)
     ids = _tokens(size, size.batch, size.length, device)
-    return _training_rivals(stock, lambda model: _backward(model, model(ids, labels=ids, use_cache=False).loss))
+
+    def step(model: Any) -> list[Tensor]:
+        return _backward(model, model(ids, labels=ids, use_cache=False).loss)
+
+    others = {FUSED_LOSS: partial(ways.patched, stock, step, fuse_loss=True), "Liger": partial(ways.liger, stock, step)}
+    return _training_rivals(stock, step, others)
+
+
+def unpadded(size: Size, trains: bool, device: torch.device) -> dict[str, Rival]:
+    """With the mask of ones that a tokenizer gives. There is nothing to skip, so a tiny batch shows the overhead."""
+    stock = _llama("CausalLM", size, device).eval()
+    ids = _tokens(size, size.batch, size.length, device)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+
+    def step(model: Any) -> list[Tensor]:
+        return _backward(model, model(**batch, labels=ids).loss)
+
+    @torch.no_grad()
+    def forward(model: Any) -> list[Tensor]:
+        return [model(**batch).logits]
+
+    if trains:
+        return _training_rivals(stock, step, {FUSED_LOSS: partial(ways.patched, stock, step, fuse_loss=True)})
+    return _rivals(stock, forward, {}, lambda logits: require_close(logits, forward(stock), TOLERANCE[size.dtype]))
 
 
 def generate(size: Size, device: torch.device) -> dict[str, Rival]:
@@ -128,8 +145,8 @@ def generate(size: Size, device: torch.device) -> dict[str, Rival]:
     prompt = _tokens(size, 1, size.prompt, device)
     mask = torch.ones_like(prompt)
 
-    def step(model: Any) -> Tensor:
-        return model.generate(prompt, attention_mask=mask, max_new_tokens=size.prompt, do_sample=False)
+    def step(model: Any, **options: Any) -> Tensor:
+        return model.generate(prompt, attention_mask=mask, max_new_tokens=size.prompt, do_sample=False, **options)
 
     @torch.no_grad()
     def verify(tokens: Tensor) -> dict[str, Any]:
@@ -140,10 +157,8 @@ def generate(size: Size, device: torch.device) -> dict[str, Rival]:
         picked = logits.gather(1, tokens[0, size.prompt :, None])[:, 0]
         return require_close([picked], [logits.amax(1)], TOLERANCE[size.dtype] / 4)
 
-    return {
-        "stock": Rival("peer", lambda: partial(step, stock), verify),
-        "patched": Rival("ours", partial(_patched, stock, step), verify),
-    }
+    compiled = partial(ways.compiled_generation, stock, step, 2 * size.prompt)
+    return _rivals(stock, step, {} if device.type == "cpu" else {COMPILED: compiled}, verify)
 
 
 def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
@@ -153,10 +168,24 @@ def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
     # The gate's two processes share a device, and two sets of the large model's logits do not fit in 80 GB.
     fits_twice = gated if size is SMALL else ()
     yield case(f"causal-lm {llama} B{size.batch} T{length}", rivals=partial(causal_lm, size), gated=fits_twice)
-    # Generation waits on the host, whose speed varies far more than a GPU's.
-    timing = {"seconds": 3.0, "min_rounds": max(min_rounds, 6)}
-    title = f"generate {llama} {size.prompt}+{size.prompt}"
-    yield case(title, rivals=partial(generate, size), gated=gated, timing=timing)
+    yield case(f"generate {llama} {size.prompt}+{size.prompt}", rivals=partial(generate, size), gated=gated)
+
+    tiny = replace(TINY, dtype=size.dtype)
+    # These wait on the host, whose speed varies far more than a GPU's.
+    timing = {"seconds": 2.0, "min_rounds": 20}
+    for kind, trains in (("step", True), ("forward", False)):
+        title = f"tiny unpadded {kind} Llama-{tiny.layers}x{tiny.hidden} B{tiny.batch} T{tiny.length}"
+        yield case(title, rivals=partial(unpadded, tiny, trains), timing=timing)
 
 
-CASES = (*_cases("cuda", LARGE, min_rounds=4), *_cases("cpu", SMALL, min_rounds=8))
+CASES = (
+    *_cases("cuda", LARGE, min_rounds=4),
+    *_cases("cpu", SMALL, min_rounds=8),
+    Case(
+        "model",
+        f"reward-pair SmolLM2-135M B{SMOLLM2.batch // 2} T{SMOLLM2.length}",
+        "cpu",
+        partial(reward_pair, SMOLLM2),
+        timing={"min_rounds": 4},
+    ),
+)
