@@ -1,0 +1,205 @@
+"""The loss on a linear head, a chunk of tokens at a time.
+
+The loss is a scalar, so its gradients are known up to a factor while a chunk's logits are at hand. The forward pass
+computes them there, and the backward pass only scales them: three matrix products, as with the whole matrix.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import devices
+from .observers import unobserved
+from .reference_loss import plain_loss
+
+# So few logits cost less than the chunks' extra calls.
+FEW_LOGITS = 2**21
+# Lifts a large vocabulary's probabilities out of float16's subnormal range, as a loss scale would. A gradient of the
+# hidden states is at most twice the largest weight, so there is room for it.
+_FLOAT16_GAIN = 1024.0
+_ROW_MULTIPLE = 128
+_ALIGNMENT = 16  # of a row of logits, in elements
+
+
+class Scoring(NamedTuple):
+    """What turns logits into losses and their gradients."""
+
+    ignore_index: int
+    softcap: float | None
+    gain: float | None  # The factor on the gradients; None if none are wanted.
+
+
+class ChunkedLoss:
+    """In plain PyTorch. A backend with a kernel overrides `score_chunk` and the choices below it."""
+
+    name: str
+
+    def __init__(self) -> None:
+        super().__init__()
+        _owners[self.name] = self
+
+    def linear_cross_entropy(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, *, ignore_index: int, softcap: float | None,
+        divisor: Tensor | float | None,
+    ) -> Tensor:  # fmt: skip
+        # A compiled graph always holds the operation: choosing by length there would recompile as lengths change.
+        if not torch.compiler.is_compiling() and _whole_is_cheaper(hidden.shape[0], *weight.shape):
+            return plain_loss(hidden, weight, targets, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
+        wants = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight)]
+        total = _summed_loss(self.name, hidden, weight, targets, ignore_index, softcap, *wants)[0]
+        count = (targets != ignore_index).sum()
+        # With every token ignored the mean is NaN, as torch's is, but its gradients are zero.
+        return torch.where(count > 0, total, 0.0) / (count if divisor is None else divisor)
+
+    def score_chunk(self, logits: Tensor, targets: Tensor, losses: Tensor, scoring: Scoring) -> None:
+        """Fill `losses` [N]. `logits` [N, V] is scratch, and must end as its own gradient if that is wanted."""
+        ignored = (targets == scoring.ignore_index)[:, None]
+        columns = targets[:, None].masked_fill(ignored, 0)
+        scores, slope = logits.to(losses.dtype), None
+        if scoring.softcap is not None:
+            scores.div_(scoring.softcap).tanh_()
+            slope = None if scoring.gain is None else scores.square().neg_().add_(1.0)
+            scores.mul_(scoring.softcap)
+        picked = scores.sub_(scores.amax(1, keepdim=True)).gather(1, columns)
+        total = scores.exp_().sum(1, keepdim=True)
+        losses.copy_((total.log() - picked).masked_fill(ignored, 0.0)[:, 0])
+        if scoring.gain is not None:
+            scores.scatter_add_(1, columns, -total).mul_((scoring.gain / total).masked_fill(ignored, 0.0))
+            logits.copy_(scores if slope is None else scores.mul_(slope))
+
+    def rows_per_chunk(self, vocabulary: int) -> int:
+        return max(512, 2**24 // vocabulary)
+
+    def read_pays(self, targets: Tensor, weight: Tensor) -> bool:
+        """Whether to read the targets on the host, in order to leave out the ignored tokens."""
+        return devices.reads_are_free(targets) and devices.can_read(targets)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> None:
+        """`total.addmm_`, where `total` is float32 beside half-precision factors."""
+        if left.dtype == torch.float16:  # Their product might overflow.
+            left, right = left.float(), right.float()
+        if left.dtype == total.dtype:
+            total.addmm_(left, right, beta=beta, alpha=alpha)
+        else:
+            (total if beta else total.zero_()).add_(left @ right, alpha=alpha)
+
+
+_owners: dict[str, ChunkedLoss] = {}
+
+
+def _whole_is_cheaper(tokens: int, vocabulary: int, width: int) -> bool:
+    """With few tokens, the logits and their copies cost less than the float32 gradient of the weight."""
+    return tokens * vocabulary <= FEW_LOGITS or 2 * tokens <= width
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _scored_rows(targets: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
+    """The tokens that count, unless too few are ignored to be worth a copy of the others. One host read."""
+    scored = targets != ignore_index
+    strays = scored & ((targets < 0) | (targets >= vocabulary))
+    count, stray_count = torch.stack([scored, strays]).sum(1).tolist()
+    if stray_count:
+        raise IndexError(
+            f"label {int(targets[strays][0])} is neither below {vocabulary} nor ignore_index, {ignore_index}"
+        )
+    if 32 * count >= 31 * len(targets):
+        return None
+    return scored.to(torch.uint8).argsort(descending=True, stable=True)[:count]  # `nonzero` would read again.
+
+
+def _empty_gradients(hidden: Tensor, weight: Tensor, wants_hidden: bool, wants_weight: bool) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    d_hidden = hidden.new_empty(hidden.shape if wants_hidden else (0,))
+    return d_hidden, weight.new_empty(weight.shape if wants_weight else (0,), dtype=wide)
+
+
+def _in_chunks(
+    backend: ChunkedLoss, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
+    wants_hidden: bool, wants_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    tokens, vocabulary = len(hidden), len(weight)
+    d_hidden, d_weight = _empty_gradients(hidden, weight, wants_hidden, wants_weight)
+    losses = hidden.new_empty(tokens, dtype=d_weight.dtype)
+    if tokens == 0:
+        return losses.sum(), d_hidden, d_weight.zero_()
+    gain = _FLOAT16_GAIN if hidden.dtype == torch.float16 else 1.0
+    scoring = Scoring(ignore_index, softcap, gain if wants_hidden or wants_weight else None)
+    chunks = -(-tokens // backend.rows_per_chunk(vocabulary))
+    rows = min(tokens, _round_up(-(-tokens // chunks), _ROW_MULTIPLE))  # Even sizes leave no thin last chunk.
+    scratch = hidden.new_empty(rows, _round_up(vocabulary, _ALIGNMENT))
+    for start in range(0, tokens, rows):
+        chunk = slice(start, start + rows)
+        x = hidden[chunk]
+        logits = torch.mm(x, weight.T, out=scratch[: len(x), :vocabulary])
+        backend.score_chunk(logits, targets[chunk], losses[chunk], scoring)
+        if wants_hidden:
+            d_hidden[chunk].addmm_(logits, weight, beta=0.0, alpha=1 / gain)
+        if wants_weight:
+            backend.add_product(d_weight, logits.T, x, float(start > 0), 1 / gain)
+    return losses.sum(), d_hidden, d_weight
+
+
+# Returns the summed loss and its gradients, of which one that is not wanted is empty.
+torch.library.define(
+    "attune::linear_cross_entropy",
+    "(str backend, Tensor hidden, Tensor weight, Tensor targets, int ignore_index, float? softcap, "
+    "bool wants_hidden, bool wants_weight) -> (Tensor, Tensor, Tensor)",
+)
+_summed_loss = torch.ops.attune.linear_cross_entropy.default
+
+
+@torch.library.impl("attune::linear_cross_entropy", "default")
+def _forward(
+    name: str, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
+    wants_hidden: bool, wants_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    backend, options = _owners[name], (ignore_index, softcap, wants_hidden, wants_weight)
+    rows = _scored_rows(targets, ignore_index, len(weight)) if backend.read_pays(targets, weight) else None
+    with torch._C._DisableAutocast():
+        if rows is None:
+            return _in_chunks(backend, hidden, weight, targets.contiguous(), *options)
+        loss, d_hidden, d_weight = _in_chunks(backend, hidden[rows], weight, targets[rows], *options)
+        if wants_hidden:
+            d_hidden = hidden.new_zeros(hidden.shape).index_copy_(0, rows, d_hidden)
+        return loss, d_hidden, d_weight
+
+
+@torch.library.register_fake("attune::linear_cross_entropy")
+def _forward_shapes(
+    name: str, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
+    wants_hidden: bool, wants_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    d_hidden, d_weight = _empty_gradients(hidden, weight, wants_hidden, wants_weight)
+    return d_weight.new_empty(()), d_hidden, d_weight
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.wants = inputs[-2:]
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded once. With a dimension of its own, the factor is not first rounded to the gradient's dtype."""
+    if unobserved(gradient, factor):
+        return torch.mul(gradient, factor[None], out=torch.empty_like(gradient, dtype=dtype))
+    return (gradient * factor[None]).to(dtype)
+
+
+def _backward(ctx: Any, d_loss: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fused loss has no second derivative; backend='reference' or fuse_loss=False has one")
+    kept = ctx.saved_tensors
+    d_hidden, d_weight = (
+        _scaled(gradient, d_loss, kept[0].dtype) if wanted and d_loss is not None else None
+        for gradient, wanted in zip(kept, ctx.wants, strict=True)
+    )
+    return None, d_hidden, d_weight, None, None, None, None, None
+
+
+torch.library.register_autograd("attune::linear_cross_entropy", _backward, setup_context=_save)

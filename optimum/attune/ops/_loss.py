@@ -1,0 +1,53 @@
+"""Cross-entropy on a linear head, without the matrix of logits."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from ..backends import registry
+from ._checks import FLOAT_DTYPES, autocast_is_on, check_tensor, finite_float, is_transformed
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    divisor: Tensor | float | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """The cross-entropy of `hidden @ weight.T`, summed over tokens and divided: a float32 scalar, or a float64 one.
+
+    Args:
+        hidden: `[N, H]`.
+        weight: `[V, H]`. Under autocast both are cast as for a linear layer.
+        targets: int64 `[N]`, each below V or equal to `ignore_index`.
+        ignore_index: The target of a token that adds nothing to the loss or to a gradient.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        divisor: By default the number of tokens that are not ignored.
+        backend: The backend's name; None chooses one.
+    """
+    check_tensor("hidden", hidden, FLOAT_DTYPES)
+    device = hidden.device
+    check_tensor("weight", weight, FLOAT_DTYPES, device)
+    check_tensor("targets", targets, (torch.int64,), device)
+    if hidden.ndim != 2 or weight.ndim != 2 or weight.shape[1] != hidden.shape[1] or targets.shape != hidden.shape[:1]:
+        shapes = ", ".join(str(list(x.shape)) for x in (hidden, weight, targets))
+        raise ValueError(f"hidden, weight and targets must have shapes [N, H], [V, H] and [N], got {shapes}")
+    if softcap is not None and (softcap := finite_float("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, got {softcap}")
+    if autocast_is_on(device.type):
+        narrow = torch.get_autocast_dtype(device.type)
+        hidden, weight = (x if x.dtype == torch.float64 else x.to(narrow) for x in (hidden, weight))
+    if weight.dtype != hidden.dtype:
+        raise TypeError(f"weight must have the dtype of hidden, {hidden.dtype}, got {weight.dtype}")
+
+    features = ("" if softcap is None else "softcap", "transformed" if is_transformed() else "")
+    width = operator.index(hidden.shape[1])
+    chosen = registry.select(("linear_cross_entropy", device, hidden.dtype, width, width), features, backend)
+    return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
+        hidden, weight, targets, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
+    )
