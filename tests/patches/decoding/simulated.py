@@ -1,0 +1,92 @@
+"""A simulated CUDA graph for the CPU: it replays the recorded operations, and nothing else.
+
+Python values are frozen, a tensor from outside the step is known by its memory alone, and host reads are refused.
+"""
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_READING_METHODS = {"tolist", "numpy", "item", "__bool__", "__int__", "__float__"}
+
+
+class HostReadError(RuntimeError):
+    pass
+
+
+class _Result:
+    def __init__(self, index):
+        self.index = index
+
+
+class _Address:
+    """As on a device, the graph does not keep this memory alive. Unlike there, using it once it is freed fails."""
+
+    def __init__(self, tensor):
+        self.storage = StorageWeakRef(tensor.untyped_storage())
+        self.dtype, self.layout = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def tensor(self):
+        storage = torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata)
+        assert storage is not None, "the graph uses memory that was freed"
+        return torch.empty(0, dtype=self.dtype).set_(storage, *self.layout)
+
+
+class _NoReads(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in _READING_METHODS:
+            raise HostReadError(f"{func.__name__} reads on the host during a capture")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.results, self.places, self.overwritten = [], [], {}, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if _READING_TAGS & set(func.tags) and func is not torch.ops.aten.index.Tensor:
+            raise HostReadError(f"{func} reads on the host during a capture")
+        if func is torch.ops.aten.lift_fresh.default and args[0].ndim:
+            raise HostReadError("a tensor is copied from the host during a capture")
+        named = dict(zip((it.name for it in func._schema.arguments), args, strict=False), **kwargs)
+        for argument in func._schema.arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                self.overwritten += [(x, x.clone()) for x in tree_leaves(named.get(argument.name)) if x is not None]
+        leaves, structure = tree_flatten((args, kwargs))
+        self.operations.append((func, [self._frozen(leaf) for leaf in leaves], structure))
+        output = func(*args, **kwargs)
+        for leaf in tree_leaves(output):
+            self.places[id(leaf)] = len(self.results)
+            self.results.append(leaf)
+        return output
+
+    def _frozen(self, leaf):
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return _Result(self.places[id(leaf)]) if id(leaf) in self.places else _Address(leaf)
+
+
+def record(step, device):
+    recorder = _Recorder()
+    try:
+        with torch.random.fork_rng(devices=[]), _NoReads(), recorder:
+            step()
+    finally:
+        for tensor, before in reversed(recorder.overwritten):  # A capture runs nothing.
+            tensor.copy_(before)
+    operations = recorder.operations
+
+    def replay():
+        results = []
+        with torch.autocast("cpu", enabled=False):
+            for func, leaves, structure in operations:
+                leaves = [results[it.index] if isinstance(it, _Result) else it for it in leaves]
+                args, kwargs = structure.unflatten([it.tensor() if isinstance(it, _Address) else it for it in leaves])
+                results += tree_leaves(func(*args, **kwargs))
+
+    return replay
