@@ -42,6 +42,15 @@ def find() -> Bridge | str:
         return f"{PACKAGE} failed to load: {type(error).__name__}: {error}"
 
 
+@functools.cache
+def fused_operation(module: str, name: str) -> Any:
+    """A class from the `hpex` package of a bridge that `find` has found, or a string that says why there is none."""
+    try:
+        return getattr(importlib.import_module(f"{PACKAGE}.torch.hpex.{module}"), name)
+    except Exception as error:
+        return f"{name} failed to load: {type(error).__name__}: {error}"
+
+
 def _trial_import() -> str | None:
     """Tried in another process: a bridge built for another torch can abort, or leave torch half patched."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .base import Backend, Call
+from .reference_layers import ReferenceLayers
+from .reference_loss import ReferenceLoss
 from .reference_recurrences import ReferenceRecurrences
 
 
-class ReferenceBackend(ReferenceRecurrences, Backend):
+class ReferenceBackend(ReferenceLayers, ReferenceLoss, ReferenceRecurrences, Backend):
     name = "reference"
 
     def priority(self, call: Call) -> int | None:

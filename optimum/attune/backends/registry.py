@@ -177,3 +177,16 @@ def select(fields: _Fields, features: tuple[str, ...], argument: str | None) -> 
     if torch.compiler.is_dynamo_compiling():
         return _backends[_name_while_compiling(fields, features, argument, tuple(_open_blocks))]
     return _backends[_cached_name(fields, features, argument)]
+
+
+def name_if_any(fields: _Fields, features: tuple[str, ...], request: str | None) -> str | None:
+    """For a call that need not run on any backend: None where `select` would raise. `request` is `requested_name`'s."""
+    key = (fields, (*features, "optional"), request)
+    name = _choices.get(key)
+    if name is None:
+        try:
+            name = _decide(Call(*fields, frozenset(features)), request)
+        except BackendError:
+            name = ""
+        _choices[key] = name
+    return name or None

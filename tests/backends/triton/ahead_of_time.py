@@ -19,6 +19,7 @@ from optimum.attune.backends.attention_kernels import AttentionProblem
 from optimum.attune.backends.recurrence_kernels import Recurrence
 from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.launching import Card
+from optimum.attune.backends.triton.layers import glu, norm, rotary
 from optimum.attune.backends.triton.recurrences import launch
 from tests.backends.triton.descriptors import broken_descriptors
 from tests.ops.recurrences.cases import Case
@@ -117,6 +118,25 @@ def compile_recurrence(capability, dtype="bfloat16", **fields):
     return list({kernel.hash: kernel for kernel in kernels}.values())
 
 
+def compile_layers(capability, width, heads, dim, turned, activation, joined=False, tokens=3, dtype="bfloat16"):
+    """A layer's parts. A joined gate comes with Gemma's norm, so that two cases take every branch."""
+    dtype = getattr(torch, dtype)
+    x, table = torch.zeros(tokens, width, dtype=dtype), torch.zeros(1, tokens, turned, dtype=dtype)
+    q, k = (torch.zeros(1, tokens, count, dim, dtype=dtype).transpose(1, 2) for count in heads)
+    other = None if joined else x
+    with compiling(capability) as kernels:
+        norm.forward(x, x[0], other, 1 / tokens, joined)
+        norm.backward(x, x[0], x, other, 1 / tokens, joined, not joined)
+        rotary.forward(q, k, table, table, dtype, dtype, joined)
+        hidden = glu.forward(x, other, activation)
+        glu.backward(x, other, hidden, activation, out=other)
+    return kernels
+
+
+def _compiler_for(case):
+    return compile_recurrence if "operation" in case else compile_layers if "activation" in case else compile_attention
+
+
 def _machine_code(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -136,6 +156,6 @@ if __name__ == "__main__":
                 "tensor_memory": kernel.metadata.tmem_size or 0,
                 "broken": broken_descriptors(_machine_code(kernel)) if "wgmma" in kernel.asm["ptx"] else [],
             }
-            for kernel in (compile_recurrence if "operation" in case else compile_attention)(capability, **case)
+            for kernel in _compiler_for(case)(capability, **case)
         ]
         print(json.dumps(facts))

@@ -99,6 +99,18 @@ def test_recurrences_compile_and_fit(capability):
         _assert_sound(capability, case, kernels)
 
 
+def test_layer_kernels_compile_once_for_all_lengths():
+    llama = {"width": 2048, "heads": (32, 8), "dim": 64, "turned": 64, "activation": "silu"}
+    other = {"width": 96, "heads": (3, 1), "dim": 128, "turned": 96, "activation": "gelu_tanh", "joined": True}
+    cases = [other, *({**llama, "tokens": tokens} for tokens in (1, 16, 1001))]
+    compiled = _in_a_compiling_process(90, cases)
+    for case, kernels in zip(cases, compiled, strict=True):
+        _assert_sound(90, case, kernels)
+    first, *others = ([kernel["hash"] for kernel in kernels] for kernels in compiled[1:])
+    assert len(first) == 5
+    assert others == [first, first]
+
+
 def _assert_sound(capability, case, kernels):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] * 1024, (case, kernel)

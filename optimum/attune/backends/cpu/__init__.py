@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem, KernelBackend
 from ..base import Call, wrong_device
+from ..loss_chunks import ChunkedLoss
 from ..portable.attention import TiledAttention
 from ..portable.tiles import Visibility
 from ..recurrence_kernels import Kernels, RecurrenceKernels
@@ -25,12 +26,12 @@ FEW_KEYS = 128
 _COARSE_LSE = 512.0
 
 
-class CpuBackend(RecurrenceKernels, KernelBackend):
+class CpuBackend(ChunkedLoss, RecurrenceKernels, KernelBackend):
     name = "cpu"
 
     def reasons(self, call: Call) -> list[str]:
         reasons = wrong_device(call, "cpu") + super().reasons(call)
-        return reasons if reasons or call.operation == "attention" else _numba_reasons()
+        return reasons if reasons or call.operation in ("attention", "linear_cross_entropy") else _numba_reasons()
 
     def priority(self, call: Call) -> int | None:
         return 50

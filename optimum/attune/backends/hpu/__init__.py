@@ -9,12 +9,14 @@ from .. import gaudi_bridge
 from ..base import Call, wrong_device
 from ..portable import PortableBackend
 from .attention import fused_attention
+from .layers import fused_rms_norm, fused_rotary
 
 _NOT_FUSED = {
     "softcap": "FusedSDPA has no soft cap",
     "sinks": "FusedSDPA has no documented backward for sinks",
     "bias_gradient": "FusedSDPA gives a bias no gradient",
 }
+_LAYER_PARTS = {"rms_norm": ("normalization", "FusedRMSNorm"), "rotary": ("kernels", "RotaryPosEmbeddingHelperV1")}
 
 
 class HpuBackend(PortableBackend):
@@ -25,6 +27,7 @@ class HpuBackend(PortableBackend):
     def __init__(self) -> None:
         super().__init__()
         self._fused_sdpa: Any = None  # Set when a call is accepted, so that torch.compile never traces the search.
+        self._layer_parts: dict[str, Any] = {}
 
     def reasons(self, call: Call) -> list[str]:
         found = gaudi_bridge.find()
@@ -38,6 +41,11 @@ class HpuBackend(PortableBackend):
             reasons += [found.no_fused_sdpa] if found.no_fused_sdpa else []
             reasons += ["FusedSDPA is not documented for float16"] if call.dtype == torch.float16 else []
             reasons += [reason for feature, reason in _NOT_FUSED.items() if feature in call.features]
+        elif call.operation in _LAYER_PARTS:
+            part = self._layer_parts[call.operation] = gaudi_bridge.fused_operation(*_LAYER_PARTS[call.operation])
+            reasons += [part] if isinstance(part, str) else []
+            if call.operation == "rotary" and call.dtype == torch.float16:
+                reasons.append("the fused rotary embedding is not documented for float16")
         return reasons + super().reasons(call)
 
     def priority(self, call: Call) -> int | None:
@@ -45,3 +53,13 @@ class HpuBackend(PortableBackend):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, *, softcap: Any, sinks: Any, **options: Any) -> Tensor:
         return fused_attention(self._fused_sdpa, q, k, v, **options)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool
+    ) -> tuple[Tensor, Tensor]:
+        stream = x if residual is None else x + residual
+        return fused_rms_norm(self._layer_parts["rms_norm"], stream, weight, eps, unit_offset), stream
+
+    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        fused = self._layer_parts["rotary"]
+        return fused_rotary(fused, q, cos, sin), fused_rotary(fused, k, cos, sin)

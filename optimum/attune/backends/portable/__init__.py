@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem, KernelBackend
 from ..base import Call
+from ..loss_chunks import ChunkedLoss
 from ..recurrence_kernels import Kernels, RecurrenceKernels
 from . import recurrences
 from .attention import TiledAttention
@@ -25,7 +26,7 @@ def _strips(visibility: Visibility) -> Iterator[Tile]:
     return visibility.strips(tile, min(max(STRIP_SCORES // scores_per_row, MIN_ROWS), MAX_ROWS))
 
 
-class PortableBackend(RecurrenceKernels, KernelBackend):
+class PortableBackend(ChunkedLoss, RecurrenceKernels, KernelBackend):
     name = "portable"
 
     def priority(self, call: Call) -> int | None:

@@ -12,13 +12,16 @@ from torch import Tensor
 from ..attention_kernels import AttentionProblem, KernelBackend, with_positive_scale
 from ..base import Call
 from ..recurrence_kernels import Kernels, RecurrenceKernels
+from .layers.operations import LayerKernels
+from .loss import TritonLoss
 
 MAX_HEAD_DIM = 256  # of attention
+MAX_NORM_WIDTH = 16384  # A row is held in registers.
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(RecurrenceKernels, KernelBackend):
+class TritonBackend(LayerKernels, TritonLoss, RecurrenceKernels, KernelBackend):
     name = "triton"
 
     def reasons(self, call: Call) -> list[str]:
@@ -29,6 +32,10 @@ class TritonBackend(RecurrenceKernels, KernelBackend):
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
         if call.operation == "attention" and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
+        if call.operation == "rms_norm" and call.head_dim > MAX_NORM_WIDTH:
+            reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
+        if "tensor_subclass" in call.features:
+            reasons.append("a sharded or quantised tensor is not plain memory")
         return reasons + super().reasons(call)
 
     def priority(self, call: Call) -> int | None:

@@ -87,3 +87,16 @@ def _attend(q, k, v, mask, is_causal, scale, kept):
     if is_causal:  # From the top left, whatever the lengths.
         scores = scores + torch.full(scores.shape[2:], -math.inf).triu(1)
     return (scores.softmax(dim=-1) * kept @ v).to(q.dtype)
+
+
+class RotaryPosEmbeddingHelperV1:
+    @staticmethod
+    def apply(x, cos, sin, offset, /):
+        assert all(it.device.type == "hpu" for it in (x, cos, sin)), "rotary: tensors must be on the hpu"
+        assert x.dtype == cos.dtype == sin.dtype in (torch.float32, torch.bfloat16), "rotary: one dtype for all"
+        assert cos.shape == sin.shape == (len(x), 1, x.shape[-1]), "rotary: [N, H, D] with [N, 1, D]"
+        assert (x.ndim, offset) == (3, 0), "rotary: one row of the tables for each token"
+        assert not any(table.requires_grad for table in (cos, sin)), "rotary: the tables get no gradient"
+        note("RotaryPosEmbedding", (x.shape, x.dtype))
+        low, high = x.float().chunk(2, dim=-1)
+        return (x.float() * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype)

@@ -1,0 +1,206 @@
+"""The layer kernels under autograd: called directly, or as `torch.library` operations where something looks on."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn.functional import linear
+
+from ...observers import unobserved
+from . import results
+
+Gradients = tuple[Tensor | None, ...]
+
+
+@functools.cache
+def _launcher(module: str, name: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("the fused layer kernels have no second derivative; patch the model with fuse_layers=False")
+
+
+def _define(module: str, name: str, schema: str, shapes: Callable[..., Any]) -> Any:
+    qualified = f"attune::{module}_{name}"
+    torch.library.define(qualified, schema)
+    torch.library.impl(qualified, "default", lambda *arguments: _launcher(module, name)(*arguments))
+    torch.library.register_fake(qualified, shapes)
+    if name == "backward":
+        torch.library.register_autograd(qualified, _refuse_second_derivative)
+    return getattr(torch.ops.attune, f"{module}_{name}").default
+
+
+_NORM = "float eps, bool unit_offset"
+_norm_op = _define(
+    "norm", "forward", f"(Tensor x, Tensor weight, Tensor? residual, {_NORM}) -> Tensor[]", results.empty_norm
+)
+_norm_backward_op = _define(
+    "norm",
+    "backward",
+    f"(Tensor stream, Tensor weight, Tensor d_out, Tensor? d_stream, {_NORM}, bool needs_d_weight) -> Tensor[]",
+    results.empty_norm_gradients,
+)
+_rotary_op = _define(
+    "rotary",
+    "forward",
+    "(Tensor q, Tensor k, Tensor cos, Tensor sin, ScalarType q_dtype, ScalarType k_dtype, bool transposed) "
+    "-> (Tensor, Tensor)",
+    results.empty_rotary,
+)
+_glu_op = _define("glu", "forward", "(Tensor gate, Tensor? up, str activation) -> Tensor", results.empty_glu)
+_glu_backward_op = _define(
+    "glu",
+    "backward",
+    "(Tensor gate, Tensor? up, Tensor d_out, str activation) -> Tensor[]",
+    results.empty_glu_gradients,
+)
+
+
+def _is_last_derivative(*tensors: Tensor) -> bool:
+    """Whether a backward pass may launch directly."""
+    return not torch.is_grad_enabled() and unobserved(*tensors)
+
+
+def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+    x, weight, residual, *ctx.options = inputs
+    ctx.save_for_backward(x if residual is None else output[1], weight)
+    ctx.set_materialize_grads(False)
+
+
+def _norm_gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> Gradients:
+    d_out, d_stream = d_results[0], d_results[1] if len(d_results) > 1 else None
+    needs_d_x, needs_d_weight, needs_d_residual = ctx.needs_input_grad[:3]
+    d_weight = None
+    if d_out is not None:
+        stream, weight = ctx.saved_tensors
+        run = _launcher("norm", "backward") if _is_last_derivative(stream, d_out) else _norm_backward_op
+        found = run(stream, weight, d_out, d_stream, *ctx.options, needs_d_weight)
+        d_stream, d_weight = found[0], found[1] if needs_d_weight else None
+    return d_stream if needs_d_x else None, d_weight, d_stream if needs_d_residual else None, None, None
+
+
+class _Norm(Function):
+    """Without a residual, `x` itself is handed on, so that the kernel also adds the gradient that comes around."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        found = _launcher("norm", "forward")(*inputs)
+        _save_norm(ctx, inputs, found)
+        return found[0], found[1] if len(found) > 1 else inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
+        return _norm_gradients(ctx, d_results)
+
+
+def _save_rotary(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    q, k, cos, sin, _, _, transposed = inputs
+    ctx.options = q.dtype, k.dtype, not transposed
+    ctx.save_for_backward(cos, sin)
+
+
+def _rotary_gradients(ctx: Any, d_q: Tensor, d_k: Tensor) -> Gradients:
+    run = _launcher("rotary", "forward") if _is_last_derivative(d_q, d_k) else _rotary_op
+    return *run(d_q, d_k, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
+
+
+class _Rotary(Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _save_rotary(ctx, inputs, None)
+        return _launcher("rotary", "forward")(*inputs)
+
+    backward = staticmethod(_rotary_gradients)  # type: ignore[assignment]
+
+
+def _save_glu(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    gate, up, ctx.activation = inputs
+    ctx.save_for_backward(gate, up)
+
+
+def _glu_gradients(ctx: Any, d_out: Tensor) -> Gradients:
+    gate, up = ctx.saved_tensors
+    run = _launcher("glu", "backward") if _is_last_derivative(gate, d_out) else _glu_backward_op
+    found = run(gate, up, d_out, ctx.activation)
+    return found[0], None if up is None else found[1], None
+
+
+class _Glu(Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_glu(ctx, inputs, None)
+        return _launcher("glu", "forward")(*inputs)
+
+    backward = staticmethod(_glu_gradients)  # type: ignore[assignment]
+
+
+class _ProjectedGlu(Function):
+    """With the projection inside, its input need not be kept: the backward kernel computes it again in passing."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, down: Tensor, activation: str) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up, down)
+        # `linear` may return a view, which autograd would forbid the caller to edit in place.
+        return linear(_launcher("glu", "forward")(gate, up, activation), down).detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        gate, up, down = ctx.saved_tensors
+        d_out = d_out.reshape(-1, down.shape[0])
+        hidden = d_hidden = d_out @ down
+        if _is_last_derivative(gate, d_hidden):
+            found = _launcher("glu", "backward")(gate, up, d_hidden, ctx.activation, out=hidden)
+        else:
+            found = _glu_backward_op(gate, up, d_hidden, ctx.activation)
+            hidden = _glu_op(gate, up, ctx.activation).view_as(d_hidden)
+        return found[0], None if up is None else found[1], d_out.T @ hidden, None
+
+
+torch.library.register_autograd("attune::norm_forward", _norm_gradients, setup_context=_save_norm)
+torch.library.register_autograd("attune::rotary_forward", _rotary_gradients, setup_context=_save_rotary)
+torch.library.register_autograd("attune::glu_forward", _glu_gradients, setup_context=_save_glu)
+# `Function.apply` without its Python half, which only serves the transforms that `reasons` rules out.
+_apply_norm, _apply_rotary, _apply_glu, _apply_projected_glu = (
+    super(Function, function).apply for function in (_Norm, _Rotary, _Glu, _ProjectedGlu)
+)
+
+
+class LayerKernels:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool
+    ) -> tuple[Tensor, Tensor]:
+        if not unobserved(x, weight):
+            found = _norm_op(x, weight, residual, eps, unit_offset)
+        elif torch.is_grad_enabled():
+            return _apply_norm(x, weight, residual, eps, unit_offset)
+        else:
+            found = _launcher("norm", "forward")(x, weight, residual, eps, unit_offset)
+        return found[0], x if residual is None else found[1]
+
+    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = (q, k, cos, sin, results.promoted(q.dtype, cos.dtype), results.promoted(k.dtype, cos.dtype), False)
+        if not unobserved(q, k):
+            return _rotary_op(*inputs)
+        return (_apply_rotary if torch.is_grad_enabled() else _launcher("rotary", "forward"))(*inputs)
+
+    def glu(self, gate: Tensor, up: Tensor | None, down: Tensor | None, *, activation: str) -> Tensor:
+        if not unobserved(gate):
+            hidden = _glu_op(gate, up, activation)
+        elif not torch.is_grad_enabled():
+            hidden = _launcher("glu", "forward")(gate, up, activation)
+        elif down is not None and down.requires_grad and not _saving_is_hooked():
+            return _apply_projected_glu(gate, up, down, activation)
+        else:
+            hidden = _apply_glu(gate, up, activation)
+        return hidden if down is None else linear(hidden, down)
+
+
+def _saving_is_hooked() -> bool:
+    """As under checkpointing, which keeps nothing anyway, and skips a layer's last product if it stands apart."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

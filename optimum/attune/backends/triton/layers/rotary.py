@@ -1,0 +1,102 @@
+"""Rotary embedding of queries and keys in one launch. A program turns every head of one token."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launching import kernel
+from ..recurrences.launch import dense, launch
+from .results import empty_rotary
+
+TILE = 2048  # elements of a half
+
+
+class Spec(NamedTuple):
+    q_heads: int
+    k_heads: int
+    q_block: int  # heads in a tile
+    k_block: int
+    dim: int
+    half: int  # of the channels that turn
+    half_block: int
+    rest_block: int  # covers the channels that do not turn; 0 if all do
+    unit: int  # Distances between tokens come in this unit, so that loads are known to be aligned.
+    transposed: bool
+    warps: int = 4
+    stages: int = 1
+
+
+@triton.jit
+def _turn(
+    source, target, cos_low, cos_high, sin_low, sin_high, HEADS: tl.constexpr, BLOCK: tl.constexpr, SPEC: tl.constexpr
+):
+    """`source` and `target` point to one token's [HEADS, dim]."""
+    channels = tl.arange(0, SPEC.half_block)[None, :]
+    for first in tl.static_range(0, HEADS, BLOCK):
+        heads = first + tl.arange(0, BLOCK)[:, None]
+        offsets, inside = heads * SPEC.dim + channels, (heads < HEADS) & (channels < SPEC.half)
+        low = tl.load(source + offsets, mask=inside, other=0.0).to(tl.float32)
+        high = tl.load(source + offsets + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+        tl.store(target + offsets, (low * cos_low - high * sin_low).to(target.dtype.element_ty), mask=inside)
+        turned = high * cos_high + low * sin_high
+        tl.store(target + offsets + SPEC.half, turned.to(target.dtype.element_ty), mask=inside)
+        if SPEC.rest_block > 0:
+            rest = 2 * SPEC.half + tl.arange(0, SPEC.rest_block)[None, :]
+            places, kept = heads * SPEC.dim + rest, (heads < HEADS) & (rest < SPEC.dim)
+            tl.store(target + places, tl.load(source + places, mask=kept).to(target.dtype.element_ty), mask=kept)
+
+
+@kernel
+def rotary_kernel(
+    Q, K, COS, SIN, Q_OUT, K_OUT, q_pitch: tl.int64, k_pitch: tl.int64, table_rows: tl.int32, SPEC: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, SPEC.half_block)[None, :]
+    low, inside = (tl.program_id(0) % table_rows).to(tl.int64) * (2 * SPEC.half) + channels, channels < SPEC.half
+    cos_low = tl.load(COS + low, mask=inside, other=0.0).to(tl.float32)
+    cos_high = tl.load(COS + low + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+    sin_low = tl.load(SIN + low, mask=inside, other=0.0).to(tl.float32)
+    sin_high = tl.load(SIN + low + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+    if SPEC.transposed:
+        sin_low, sin_high = -sin_high, -sin_low
+    q, q_out = Q + token * q_pitch * SPEC.unit, Q_OUT + token * (SPEC.q_heads * SPEC.dim)
+    _turn(q, q_out, cos_low, cos_high, sin_low, sin_high, SPEC.q_heads, SPEC.q_block, SPEC)
+    k, k_out = K + token * k_pitch * SPEC.unit, K_OUT + token * (SPEC.k_heads * SPEC.dim)
+    _turn(k, k_out, cos_low, cos_high, sin_low, sin_high, SPEC.k_heads, SPEC.k_block, SPEC)
+
+
+@functools.cache
+def _spec(q_heads: int, k_heads: int, dim: int, turned: int, transposed: bool) -> Spec:
+    half_block = triton.next_power_of_2(turned // 2)
+    q_block, k_block = (min(triton.next_power_of_2(it), max(1, TILE // half_block)) for it in (q_heads, k_heads))
+    rest_block = triton.next_power_of_2(dim - turned) if dim > turned else 0
+    unit = math.gcd(dim, 8)
+    return Spec(q_heads, k_heads, q_block, k_block, dim, turned // 2, half_block, rest_block, unit, transposed)
+
+
+def _by_token(x: Tensor, unit: int) -> tuple[Tensor, int]:
+    """[B, H, T, D] as evenly spaced tokens, and their distance in units. A projection's result is not copied."""
+    (batch, heads, tokens, dim), (batch_stride, head_stride, token_stride, stride) = x.shape, x.stride()
+    pitch = token_stride if tokens > 1 else batch_stride if batch > 1 else 0
+    is_even = (batch == 1 or batch_stride == tokens * pitch) and (heads == 1 or head_stride == dim) and stride == 1
+    if is_even and pitch % unit == 0 and x.data_ptr() % 16 == 0:
+        return x, pitch // unit
+    return dense(x.transpose(1, 2)), heads * dim // unit
+
+
+def forward(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    """The transposed map takes the results' gradients to those of the inputs."""
+    results = empty_rotary(q, k, cos, sin, q_dtype, k_dtype, transposed)
+    (batch, heads, tokens, dim), (table_batch, _, turned) = q.shape, cos.shape
+    spec = _spec(heads, k.shape[1], dim, turned, transposed)
+    (q, q_pitch), (k, k_pitch) = _by_token(q, spec.unit), _by_token(k, spec.unit)
+    tensors = (q, k, dense(cos), dense(sin), *results)
+    launch(rotary_kernel, batch * tokens, spec, tensors, q_pitch, k_pitch, table_batch * tokens)
+    return results

@@ -1,0 +1,94 @@
+"""Recognises the code of transformers that the fused operations are known to equal.
+
+A function is known by where it is defined and by the names that it uses, so that a class which inherits it is
+covered, and one that overrides it, or a release that rewrites it, is not.
+"""
+
+import functools
+import inspect
+from enum import Enum, auto
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from transformers import activations
+
+ROTARY = "apply_rotary_pos_emb"
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "phi3")
+_HOMES = frozenset(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES)
+# They rename an argument, checkpoint a layer, and route calls to kernels from the Hub.
+_DECORATOR_HOMES = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels.")
+
+
+class Kind(Enum):
+    NORM = auto()
+    OFFSET_NORM = auto()  # Gemma's
+    MLP = auto()
+    JOINED_MLP = auto()  # Phi-3's
+    ATTENTION = auto()
+    LAYER = auto()
+    DROPOUT_LAYER = auto()  # Phi-3's
+    SANDWICH_LAYER = auto()  # a norm on both sides of each branch, from Gemma 2 on
+
+
+NORMS = (Kind.NORM, Kind.OFFSET_NORM)
+LAYERS = (Kind.LAYER, Kind.DROPOUT_LAYER, Kind.SANDWICH_LAYER)
+_KINDS = {
+    "dtype to torch float32 pow mean rsqrt variance_epsilon weight": Kind.NORM,
+    "_norm float weight type_as": Kind.OFFSET_NORM,
+    "down_proj act_fn gate_proj up_proj": Kind.MLP,
+    "gate_up_proj chunk activation_fn down_proj": Kind.JOINED_MLP,
+    "input_layernorm self_attn post_attention_layernorm mlp": Kind.LAYER,
+    "input_layernorm self_attn resid_attn_dropout post_attention_layernorm mlp resid_mlp_dropout": Kind.DROPOUT_LAYER,
+    "input_layernorm self_attn post_attention_layernorm pre_feedforward_layernorm mlp post_feedforward_layernorm": (
+        Kind.SANDWICH_LAYER
+    ),
+}
+_ACTIVATIONS = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.GELUActivation: "gelu",
+}
+
+
+@functools.cache
+def kind_of(forward: Any) -> Kind | None:
+    """What a class's `forward` computes."""
+    names = _names(forward)
+    return Kind.ATTENTION if ROTARY in names.split() else _KINDS.get(names)
+
+
+def has_own_norm(norm: nn.Module) -> bool:
+    """Whether the helper that Gemma's norm calls was changed."""
+    return "_norm" in vars(norm) or _names(getattr(type(norm), "_norm", None)) != "torch rsqrt pow mean eps"
+
+
+def activation_of(module: object) -> str | None:
+    return _ACTIVATIONS.get(type(module))
+
+
+@functools.cache
+def is_half_rotation(rotary: Any, rotate_half: Any) -> bool:
+    """Whether a model's file pairs channel i with i + R/2."""
+    if isinstance(rotary, nn.Module):  # The `kernels` package wraps the function in a module.
+        rotary = inspect.getclosurevars(type(rotary).forward).nonlocals.get("func")
+    known = ("unsqueeze rotate_half", "unsqueeze shape torch cat rotate_half")
+    return _names(rotary) in known and _names(rotate_half) == "shape torch cat"
+
+
+def handed_on(forward: Any) -> frozenset[str]:
+    """The arguments that a layer gives its attention by name."""
+    code = forward.__code__
+    return frozenset(code.co_varnames[2 : code.co_argcount])
+
+
+def _names(function: Any) -> str:
+    """Empty unless it is defined in a family's file, under known decorators only."""
+    if not isinstance(function, FunctionType):
+        return ""
+    home = function.__globals__.get("__name__", "")
+    if home.startswith(_DECORATOR_HOMES):
+        return _names(getattr(function, "__wrapped__", None))
+    return " ".join(function.__code__.co_names) if home in _HOMES else ""

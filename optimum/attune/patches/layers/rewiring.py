@@ -1,0 +1,56 @@
+"""Runs transformers' own code with one piece exchanged, and changes nothing that other models share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from ...ops._layers import fusing_backend, rotary, rotary_problem
+from .known import ROTARY, is_half_rotation
+
+
+class _Overlay(dict[str, Any]):
+    """Globals that hold a few names of their own, and look the others up in a module as it is now."""
+
+    def __init__(self, behind: dict[str, Any], **own: Any) -> None:
+        super().__init__(own, __name__=behind["__name__"])
+        self._behind = behind
+
+    def __missing__(self, name: str) -> Any:
+        return self._behind[name]
+
+
+def redecorated(forward: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """`replacement` under copies of the decorators of `forward`. Gradient checkpointing may be one of them."""
+    if (inner := getattr(forward, "__wrapped__", None)) is None:
+        return replacement
+    replaced = CellType(redecorated(inner, replacement))
+    closure = tuple(replaced if cell.cell_contents is inner else cell for cell in forward.__closure__)
+    return FunctionType(forward.__code__, forward.__globals__, None, forward.__defaults__, closure)
+
+
+@functools.cache
+def with_fused_rotary(forward: Any, request: str | None) -> Callable[..., Any]:
+    """A second function on `forward`'s code, in which the name of the rotary embedding means ours."""
+    body = inspect.unwrap(forward)
+    namespace = _Overlay(body.__globals__, **{ROTARY: functools.partial(_rotary, body.__globals__, request)})
+    return redecorated(forward, FunctionType(body.__code__, namespace, None, body.__defaults__, body.__closure__))
+
+
+def has_known_rotary(forward: Any) -> bool:
+    return _is_known(inspect.unwrap(forward).__globals__)
+
+
+def _is_known(namespace: dict[str, Any]) -> bool:
+    return is_half_rotation(namespace[ROTARY], namespace.get("rotate_half"))
+
+
+def _rotary(namespace: dict[str, Any], request: str | None, *args: Tensor, **kwargs: Any) -> Any:
+    if len(args) == 4 and not kwargs and _is_known(namespace) and rotary_problem(*args) is None:
+        q, k, cos, sin = args
+        if backend := fusing_backend("rotary", request, q, cos):
+            return rotary(q, k, cos, sin, backend=backend)
+    return namespace[ROTARY](*args, **kwargs)
