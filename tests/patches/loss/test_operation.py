@@ -66,7 +66,7 @@ def test_loss_and_gradients_match_float64(target, options, reads, monkeypatch):
 @in_small_chunks
 @on_backends
 def test_a_long_row_of_huge_logits_and_strided_inputs(target):
-    hidden, weight, targets = problem(target.device, tokens=6, width=8, vocabulary=16384 * 2 + 3, spread=10.0)
+    hidden, weight, targets = problem(target.device, tokens=6, width=8, vocabulary=8192 * 2 + 3, spread=10.0)
     inputs = hidden[::2, ::2], weight[:, ::2], targets[::2]
     assert max(errors(results(linear_cross_entropy, *inputs, backend=target.backend), *inputs)) < 1e-4
 

@@ -49,7 +49,7 @@ def restore_loss(root: nn.Module) -> None:
             unwrap(model, loss_forward)
 
 
-def _switch(model: nn.Module, backend: str | None, rollback: ExitStack) -> str:
+def _switch(model: Any, backend: str | None, rollback: ExitStack) -> str:
     if backend is None:
         backend = getattr(vars(model).get(SETTING), "backend", None)
     elif not hasattr(all_backends()[backend], "linear_cross_entropy"):
@@ -70,7 +70,7 @@ def _family(model: nn.Module) -> Any:
     return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
 
 
-def _objection(model: nn.Module) -> str | None:
+def _objection(model: Any) -> str | None:
     if SETTING in vars(model):
         return None
     family = _family(model)

@@ -11,7 +11,7 @@ from ..attention.scores import tanh
 from ..launching import kernel
 from ..recurrences.launch import block_for, ceil_div, launch
 
-MAX_BLOCK = 16384
+MAX_BLOCK = 8192  # Two programs fit on a multiprocessor, so one computes while the other loads.
 
 
 class Spec(NamedTuple):
@@ -79,8 +79,6 @@ def score_rows(logits: Tensor, targets: Tensor, losses: Tensor, scoring: Scoring
     rows, vocabulary = logits.shape
     block = block_for(vocabulary, MAX_BLOCK)
     features = (scoring.softcap is not None, scoring.gain is not None)
-    spec = Spec(
-        vocabulary, logits.stride(0), block, ceil_div(vocabulary, block), *features, warps=max(1, block // 1024)
-    )
+    spec = Spec(vocabulary, logits.stride(0), block, ceil_div(vocabulary, block), *features, warps=max(1, block // 512))
     scalars = (scoring.ignore_index, scoring.softcap or 1.0, scoring.gain or 1.0)
     launch(loss_kernel, rows, spec, (logits, targets, losses), *scalars)
