@@ -1,5 +1,6 @@
 """Wraps one module's `forward`, for as many patches as need to, and keeps the signature that callers inspect."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -32,6 +33,19 @@ class _Wrapped:
         return inspect.signature(self.owner.forward)
 
 
+class _BoundWrapped(Bound):
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` asks for every token, and working it out from a partial function is slow."""
+        return _bound_signature(self.func.owner.forward)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _bound_signature(forward: Callable[..., Any]) -> inspect.Signature:
+    signature = inspect.signature(forward)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
 def can_wrap(module: nn.Module) -> bool:
     """Whether no other code has replaced this module's `forward`."""
     return is_stock(module, "forward") or _held(module) is not None
@@ -52,11 +66,10 @@ def is_wrapped(module: nn.Module, wrapper: Wrapper) -> bool:
 def wrap(module: nn.Module, wrapper: Wrapper, rollback: ExitStack) -> None:
     """Add a module-level function inside the wrappers that are there. It needs `can_wrap`."""
     held = _held(module)
-    if held is None:
-        bind(module, {"forward": _Wrapped(type(module), (wrapper,))}, rollback)
-    elif wrapper not in held.wrappers:
-        wrapped = _Wrapped(held.owner, (*held.wrappers, wrapper))
-        assign(module, _slot(module, "forward"), Bound(wrapped, module), rollback)
+    owner, wrappers = (type(module), ()) if held is None else (held.owner, held.wrappers)
+    if wrapper not in wrappers:
+        bind(module, {}, rollback)  # for DataParallel
+        assign(module, _slot(module, "forward"), _BoundWrapped(_Wrapped(owner, (*wrappers, wrapper)), module), rollback)
 
 
 def unwrap(module: nn.Module, wrapper: Wrapper) -> None:
@@ -64,7 +77,7 @@ def unwrap(module: nn.Module, wrapper: Wrapper) -> None:
     if held is None or wrapper not in held.wrappers:
         return
     if others := tuple(other for other in held.wrappers if other is not wrapper):
-        vars(module)[_slot(module, "forward")] = Bound(_Wrapped(held.owner, others), module)
+        vars(module)[_slot(module, "forward")] = _BoundWrapped(_Wrapped(held.owner, others), module)
     else:
         unbind(module, {"forward": held})
 

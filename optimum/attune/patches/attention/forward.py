@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from ...backends.registry import use_backend
 from ...ops import attention
+from ...ops._attention_step import Step, attention_step
 from .inspection import usage_of
 from .mask import Mask, additive
 from .replay import request_for, weights_are_collected
 from .setting import SETTING
 
 _OWN = "own"
+_EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
 
 
 def attention_forward(
@@ -49,6 +51,30 @@ def attention_forward(
     return _attend(module, query, key, value, mask, backend, options), None
 
 
+def _step(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, backend: str | None, options: dict[str, Any]
+) -> Step | None:
+    """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(query) is not Tensor:
+        return None
+    if mask.cu_seqlens is not None or mask.built is not None or options.get("dropout"):
+        return None
+    if not _EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in _EXTRAS):
+        return None
+    scale = options.get("scaling")
+    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
+    call += scale, backend, trains, torch._C._is_any_autocast_enabled()  # type: ignore[assignment]
+    if mask.step is not None and mask.step[0] == call:
+        return mask.step[1]
+    step, key_mask, k_len = None, mask.key_mask, mask.key_count
+    fits = key.ndim == 4 and mask.shape == (key.shape[0], 1, query.shape[2], k_len) and key.shape[2] == k_len
+    if fits and (mask.window or k_len) >= k_len and (key_mask is None or key_mask.device == query.device):
+        step = attention_step(query, key, value, mask.causal, scale, key_mask, backend)
+    mask.step = call, step
+    return step
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -58,6 +84,8 @@ def _attend(
     backend: str | None,
     options: dict[str, Any],
 ) -> Tensor:
+    if type(mask) is Mask and (step := _step(query, key, value, mask, backend, options)) is not None:
+        return step(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, q_len, _, _ = q.shape
     k_batch, k_len, _, _ = k.shape

@@ -52,6 +52,7 @@ class Mask:
         self.yields_to_layer = yields_to_layer  # without padding, sdpa would be given None in its place
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
+        self.step: Any = None  # how the last layer ran its attention, for the next one
 
     def as_tensor(self, for_writing: bool = False) -> Tensor:
         if self.built is not None:

@@ -33,6 +33,9 @@ def build_mask(
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     needs_tensor = _needs_tensor(type(options.get("config")))
+    decodes = q_length == 1 and type(q_offset) is int and q_offset + 1 - kv_offset == kv_length
+    if decodes and attention_mask is None and mask_function is causal_mask_function and not needs_tensor:
+        return Mask(shape, dtype, device, key_count=kv_length, causal=True)
     # A model's own overlays need vmap, and may do anything with their arguments.
     rule = None if needs_tensor or options.get("use_vmap") else read_rule(mask_function)
     if isinstance(attention_mask, Layout):

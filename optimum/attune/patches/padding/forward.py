@@ -15,18 +15,21 @@ from ..attention.layout import Layout
 from ..attention.mask_builder import boundaries_at, can_read
 from . import survey
 from .families import is_encoder, objection
-from .heads import Reader, reader_of
+from .heads import Reader, is_one_token, reader_of
 from .packing import run_packed
 from .setting import SETTING, Setting
 from .watchers import is_watched
 
 _INTEGERS = (torch.int64, torch.int32)
 _STOCK_SPLITS_ENCODERS = "position_ids" in inspect.signature(create_bidirectional_mask).parameters
-# Packing costs each layer about as much as this many skipped tokens, times the hidden size squared.
-_WORTHWHILE = 2**19
+# What packing costs a layer, in skipped tokens times the hidden size squared: per row on a CPU, per call on a GPU.
+_ROW_COST, _CALL_COST = 2**19, 2**28
+_LEAST_SHARE = 1 / 16  # of padding in the batch
 
 
 def base_forward(base: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_one_token(kwargs):
+        return forward(base, *args, **kwargs)
     setting = getattr(base, SETTING, None)
     inputs = None if setting is None else setting.by_name(args, kwargs)
     tokens = None if inputs is None else _plain_batch(base, inputs)
@@ -46,7 +49,9 @@ def base_forward(base: Any, forward: Callable[..., Any], /, *args: Any, **kwargs
         # Without a cache or a mask, transformers finds the documents itself.
         if positions is None or _passed_cache(inputs) is not None or _stock_splits(base, inputs) or is_transformed():
             return forward(base, *args, **kwargs)
-        inputs["attention_mask"] = Layout(tokens, mask, _boundaries_on_device(mask, positions.to(tokens.device)))
+        inputs["attention_mask"] = Layout(
+            tokens, mask, boundaries_at(survey.restarts(mask, positions.to(tokens.device)))
+        )
         return forward(base, **inputs)
 
     reader = reader_of(base)
@@ -97,7 +102,8 @@ def _packs(
     skipped = real.size - np.count_nonzero(real)
     if skipped == real.size or not (tokens.is_cpu or tokens.is_cuda):
         return False
-    if setting.wanted is None and skipped * config.hidden_size**2 < _WORTHWHILE:
+    cost = batch * _ROW_COST if tokens.is_cpu else _CALL_COST
+    if setting.wanted is None and (skipped < real.size * _LEAST_SHARE or skipped * config.hidden_size**2 < cost):
         return False
     if _passed_cache(inputs) is not None or inputs.get("output_attentions", config.output_attentions):
         return False
@@ -139,12 +145,3 @@ def _stock_splits(base: Any, inputs: dict[str, Any]) -> bool:
     if inputs.get("attention_mask") is not None or _passed_cache(inputs) is not None or _makes_cache(base, inputs):
         return False
     return _STOCK_SPLITS_ENCODERS or not is_encoder(base.config)
-
-
-def _boundaries_on_device(mask: Tensor | None, positions: Tensor) -> Tensor:
-    if mask is None:
-        return boundaries_at(survey.restarts(positions[:, :-1], positions[:, 1:]))
-    columns = torch.arange(mask.shape[1], device=mask.device)
-    previous = torch.where(mask, columns, -1).cummax(1).values[:, :-1]  # the last real token before each
-    restarts = survey.restarts(positions.gather(1, previous.clamp(min=0)), positions[:, 1:])
-    return boundaries_at(restarts & mask[:, 1:] & (previous >= 0))

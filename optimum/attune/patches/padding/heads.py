@@ -54,7 +54,7 @@ _reader: ContextVar[Reader | None] = ContextVar("attune_reader", default=None)
 
 def head_forward(head: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     setting = getattr(head, SETTING, None)
-    if setting is None or torch.compiler.is_compiling():
+    if setting is None or is_one_token(kwargs) or torch.compiler.is_compiling():
         return forward(head, *args, **kwargs)
     inputs = setting.by_name(args, kwargs) if args else kwargs
     token = _reader.set(None if inputs is None else Reader(head, setting.reading, inputs))
@@ -62,6 +62,12 @@ def head_forward(head: Any, forward: Callable[..., Any], /, *args: Any, **kwargs
         return forward(head, *args, **kwargs)
     finally:
         _reader.reset(token)
+
+
+def is_one_token(kwargs: dict[str, Any]) -> bool:
+    """A quick way out for `generate`'s steps."""
+    ids = kwargs.get("input_ids")
+    return type(ids) is Tensor and ids.ndim == 2 and ids.shape[1] == 1
 
 
 def reader_of(base: Any) -> Reader | None:

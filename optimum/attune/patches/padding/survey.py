@@ -1,6 +1,6 @@
 """Reads a batch's mask, positions and labels from the device in one go, and works on them on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ...backends import devices
 from ...ops._packing import trust_cu_seqlens
+
+_NONE = np.empty(0, np.int64)
 
 
 class Survey(NamedTuple):
@@ -32,20 +34,22 @@ def read(mask: Tensor | None, positions: Tensor | None, evidence: Tensor | None)
     )
 
 
-def restarts(earlier: Tensor | np.ndarray, later: Tensor | np.ndarray) -> Tensor | np.ndarray:
-    """Whether a position begins a new document, given that of the real token before it."""
-    return (later < earlier) | (later == 0)  # type: ignore[operator]
+def restarts(real: Any, positions: Any) -> Any:
+    """Bool `[B, T - 1]`: whether each token after a row's first begins a further document. For arrays or tensors."""
+    earlier, later = positions[:, :-1], positions[:, 1:]
+    if real is None:
+        return (later == 0) | (later < earlier)
+    # A fall across padding does not count: `generate` numbers on from a right-padded row's last, padded, position.
+    return real[:, 1:] & (real.cumsum(1)[:, :-1] > 0) & ((later == 0) | (real[:, :-1] & (later < earlier)))
 
 
 def document_starts(found: Survey, splits_at_gaps: bool) -> np.ndarray:
     """Where a document begins after another in the same row, as indices into the rows laid end to end."""
     if found.positions is None:
-        return np.empty(0, np.int64)
-    tokens = np.arange(found.positions.size) if found.real is None else np.flatnonzero(found.real)
-    positions, rows = found.positions.ravel()[tokens], tokens // found.positions.shape[1]
-    earlier, later = positions[:-1], positions[1:]
-    begins = later != earlier + 1 if splits_at_gaps else restarts(earlier, later)
-    return tokens[1:][begins & (rows[1:] == rows[:-1])]
+        return _NONE
+    begins = np.diff(found.positions) != 1 if splits_at_gaps else restarts(found.real, found.positions)
+    rows, columns = begins.nonzero()
+    return rows * found.positions.shape[1] + columns + 1
 
 
 def has_holes(real: np.ndarray) -> bool:

@@ -1,0 +1,73 @@
+"""The plainest calls of `attention`, in transformers' layout: checked and chosen once, then run by every layer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import registry
+from ..backends.attention_kernels import SHORT_QUERY
+from ..backends.cpu import CpuBackend
+from ..backends.cpu import step as cpu_step
+from ._attention import LARGE, ROUND_LENGTH
+from ._checks import FLOAT_DTYPES, is_transformed
+
+# From query [B, H, Tq, D], key and value [B, Hkv, Tk, D] to a contiguous [B, Tq, H, D].
+Step = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_MOST_ROWS = 65_535
+
+
+def attention_step(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: object, key_mask: Tensor | None, backend: str | None
+) -> Step | None:
+    """What `attention` would do with tensors like these; None if it takes `attention` itself.
+
+    It is for one new token or for whole sequences, and not for torch.compile.
+    `key_mask` must be bool `[B, Tk]` on the same device.
+    """
+    batch, heads, q_len, dim = query.shape
+    k_batch, kv_heads, k_len, k_dim = shape = key.shape
+    dtype, device = query.dtype, query.device
+    if not (
+        type(scale) is float
+        and 1e-30 < scale < 1e30
+        and (k_batch, k_dim, shape) == (batch, dim, value.shape)
+        and k_len > 1
+        and q_len in (1, k_len)
+        and 0 < batch * kv_heads * k_len * dim < LARGE
+        and 0 < batch * heads <= _MOST_ROWS
+        and batch * heads * q_len * dim < LARGE
+        and heads % kv_heads == 0
+        and dtype is key.dtype is value.dtype
+        and dtype in FLOAT_DTYPES
+        and device == key.device == value.device
+    ):
+        return None
+    if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms() or is_transformed():
+        return None
+    causal = causal and q_len > 1
+    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    features = (
+        "causal" if causal else "",
+        "unequal_lengths" if q_len == 1 else "",
+        "short_query" if q_len <= SHORT_QUERY else "",
+        "" if q_len % ROUND_LENGTH else "round_length",
+        "backward" if trains else "",
+        "" if key_mask is None else "key_mask",
+        "" if heads == kv_heads else "grouped_heads",
+    )
+    chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
+    step = cpu_step.planned(query, key, causal, scale, key_mask, trains) if type(chosen) is CpuBackend else None
+    return step or functools.partial(_run, chosen, causal, scale, key_mask)
+
+
+def _run(
+    chosen: Any, causal: bool, scale: float, key_mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    return chosen.attention(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), causal=causal, scale=scale,
+        key_mask=key_mask, cu_seqlens=None, window=None, softcap=None, sinks=None, bias=None, dropout=0.0,
+    ).contiguous()  # fmt: skip
