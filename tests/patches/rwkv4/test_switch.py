@@ -51,11 +51,16 @@ def assert_skips_padding(model, weights=None, tolerance=1e-4):
     assert_near(model(ids, attention_mask=real).logits[real], expected[real], tolerance)
 
 
+def own_entries(report):
+    """A machine with a GPU adds one for decoding."""
+    return [entry for entry in report.entries if entry.patch != "decoding"]
+
+
 def test_the_report():
     model = stock_model()
     report = attune.patch(model)
     layers = [f"rwkv.blocks.{index}.attention" for index in range(LAYERS)]
-    assert [(entry.patch, entry.path, entry.applied) for entry in report.entries] == [
+    assert [(entry.patch, entry.path, entry.applied) for entry in own_entries(report)] == [
         ("rwkv4", path, True) for path in ("", "rwkv", *layers)
     ]
     assert "rwkv.blocks.*.attention (x3): RwkvSelfAttention: runs on the fastest backend" in str(report)
@@ -261,7 +266,7 @@ def test_a_model_with_code_of_its_own_stays_stock(reason):
     model = stock_model()
     CHANGES[reason](model.rwkv)
     before = snapshot(model)
-    entries = attune.patch(model).entries
+    entries = own_entries(attune.patch(model))
     assert len(entries) == 1 + LAYERS
     assert all(not entry.applied and reason in entry.detail for entry in entries)
     assert snapshot(model) == before
@@ -282,7 +287,7 @@ def test_a_head_with_its_own_forward_keeps_it():
 
     model = stock_model()
     model.__class__ = Reward
-    head, *others = attune.patch(model).entries
+    head, *others = own_entries(attune.patch(model))
     assert not head.applied
     assert "Reward.forward is not transformers' own" in head.detail
     assert all(entry.applied for entry in others)

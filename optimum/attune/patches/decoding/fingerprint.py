@@ -38,7 +38,8 @@ def fingerprint(model: nn.Module, device: torch.device) -> list[object] | None:
     found: list[object] = [device, graphs.settings(device), requested_name(), *all_backends().values()]
     seen: set[int] = set()
     for path, module in model.named_modules(remove_duplicate=False):
-        fields, kind = vars(module), type(module)
+        fields = vars(module)
+        kind: Any = type(module)
         if not _is_steady_class(kind, kind.forward) or not _has_steady_code(fields, kind):
             return None
         found += path, kind, kind.forward

@@ -53,7 +53,7 @@ def _call_original(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
     return twin._original(*args, **kwargs)
 
 
-def _sample(twin: Any, input_ids: Tensor, generation_config: GenerationConfig, **arguments: Any) -> Any:
+def _sample(twin: Any, input_ids: Any, generation_config: GenerationConfig, **arguments: Any) -> Any:
     model, loop = twin._original, functools.partial(GenerationMixin._sample, generation_config=generation_config)
     shelf = vars(model).get(SHELF)
     if shelf is None or arguments.get("synced_gpus") or generation_config.is_assistant:

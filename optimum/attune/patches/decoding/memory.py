@@ -60,7 +60,7 @@ class KeysAndValues:
             return False
         length = cache.get_seq_length()
         for layer, window in zip(cache.layers, windows, strict=True):
-            if type(layer) is not (DynamicSlidingWindowLayer if window else DynamicLayer) or not layer.is_initialized:
+            if type(layer) is not (DynamicSlidingWindowLayer if window else DynamicLayer) or layer.keys is None:
                 return False
             held = length if window is None else min(length, window - 1)
             if getattr(layer, "sliding_window", None) != window or layer.keys.shape[2:3] != (held,):
