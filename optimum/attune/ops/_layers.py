@@ -93,6 +93,11 @@ def fusing_backend(operation: str, request: str | None, x: Tensor, other: Tensor
     return registry.name_if_any((operation, x.device, dtype, width, width), features, request)
 
 
+def can_fuse_on(device: torch.device, request: str | None) -> bool:
+    """Whether the most ordinary norm has a backend there."""
+    return registry.name_if_any(("rms_norm", device, torch.float32, 64, 64), (), request) is not None
+
+
 def _checked_dtype(**tensors: Tensor | None) -> torch.dtype:
     """The first tensor's, unless another is float64."""
     device = dtype = None

@@ -219,9 +219,11 @@ def test_checkpointing_repeats_no_more_products_than_stock(device, kernels):
 def test_without_a_fusing_backend_the_bits_are_stock(calls):
     stock, fused = pair("qwen3", "cpu", None)
     batch = short_batch(stock)
+    fused(**batch)
+    assert not any("forward" in vars(part) for part in fused.model.layers[0].children())
     with attune.use_backend("reference"):
         fused(**batch)
-    assert len(calls) == 3
+    assert calls == {"rms_norm": 9, "rotary": 2, "glu": 2}
     calls.clear()
     assert torch.equal(fused(**batch).logits, stock(**batch).logits)
     assert not calls
@@ -284,6 +286,14 @@ def test_a_later_wrapper_outlives_unpatch(calls):
 class ShiftedNorm(modeling_gemma.GemmaRMSNorm):
     def _norm(self, x):
         return super()._norm(x) + 1
+
+
+@pytest.mark.gpu
+def test_a_model_that_ran_on_the_cpu_fuses_after_a_move(device, calls):
+    stock, fused = pair("llama", "cpu", None)
+    fused(**short_batch(stock))
+    assert_matches(fused.to(device), stock.to(device), short_batch(stock))
+    assert calls == {"rms_norm": 5, "rotary": 2, "glu": 2}
 
 
 def test_a_changed_part_stays_stock_and_is_reported(calls):

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +12,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.modules.module import _has_any_global_hook
 
-from ...backends.registry import requested_name
+from ...backends.registry import _open_blocks, requested_name
 from ...ops._checks import autocast_is_on
-from ...ops._layers import fusing_backend, glu, rms_norm
+from ...ops._layers import can_fuse_on, fusing_backend, glu, rms_norm
 from ..attention.replay import request_for
-from .known import LAYERS, NORMS, Kind, activation_of, handed_on, kind_of
+from ..rwkv4.binding import bind, is_bound, unbind
+from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, kind_of
 from .rewiring import redecorated, with_fused_rotary
 
 CHOICE = "_attune_layers"  # the attribute that holds a module's Choice
@@ -31,6 +34,8 @@ class Choice:
     tied: str | None  # the backend given to `patch`
     request: str | None = None  # the backend asked for in the layer's latest call
     fuses: bool = False  # whether there was one for that call
+    was_asked: bool = False  # whether any call has asked for a backend, and so may be recomputed on it
+    idle_on: torch.device | None = None  # a device that has none, where the search is not repeated
 
 
 _OFF = Choice(wanted=False, tied=None)  # After `unpatch`, a wrapper that was added later may still call our method.
@@ -38,7 +43,9 @@ _OFF = Choice(wanted=False, tied=None)  # After `unpatch`, a wrapper that was ad
 
 def layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward
-    return (forward if is_compiling() else _with_fused_body(forward))(layer, *args, **kwargs)
+    if is_compiling() or (args and layer.__dict__.get(CHOICE, _OFF).idle_on == args[0].device and not _open_blocks):
+        return forward(layer, *args, **kwargs)
+    return _with_fused_body(forward)(layer, *args, **kwargs)
 
 
 @functools.cache
@@ -57,6 +64,10 @@ def _layer_body(stock: Any, kind: Kind | None, named: frozenset[str], layer: Any
     x = args[0]
     request = choice.request = _request(layer, choice, kwargs)
     choice.fuses = fusing_backend("rms_norm", request, x, x) is not None
+    choice.was_asked |= request != choice.tied
+    idle_on = None if choice.fuses or choice.was_asked or can_fuse_on(x.device, request) else x.device
+    if idle_on != choice.idle_on:
+        _set_idle(layer, choice, idle_on)
     if not choice.fuses or len(args) > 1 or not kwargs.keys() >= named:
         return stock(layer, *args, **kwargs)
 
@@ -72,6 +83,17 @@ def _layer_body(stock: Any, kind: Kind | None, named: frozenset[str], layer: Any
     normed, stream = _add_and_norm(parts["post_attention_layernorm"], branch, stream)
     branch = parts["mlp"](normed)
     return stream + (parts["resid_mlp_dropout"](branch) if kind is Kind.DROPOUT_LAYER else branch)
+
+
+def _set_idle(layer: nn.Module, choice: Choice, device: torch.device | None) -> None:
+    """While a layer is idle its parts are stock: even a method that only hands on costs a tiny model 2%."""
+    choice.idle_on = device
+    for part in layer.modules():
+        if vars(part).get(CHOICE) is choice and (ours := PART_FORWARDS.get(kind_of(type(part).forward))):
+            if device is None:
+                bind(part, {"forward": ours}, ExitStack())
+            elif is_bound(part, "forward", ours):
+                unbind(part, {"forward": ours})
 
 
 def _request(layer: nn.Module, choice: Choice, kwargs: dict[str, Any]) -> str | None:
@@ -93,7 +115,7 @@ def _add_and_norm(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor
 
 
 def norm_forward(norm: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_compiling() and norm.__dict__.get(CHOICE, _OFF).fuses and len(args) == 1 and not kwargs:
+    if norm.__dict__.get(CHOICE, _OFF).fuses and not is_compiling() and len(args) == 1 and not kwargs:
         x = args[0]
         swaps = x.ndim == 4 and not x.is_contiguous()  # Gemma 3 norms its heads after it has put them first.
         if found := _fused_norm(norm, x.transpose(1, 2) if swaps else x, None):
@@ -114,18 +136,18 @@ def _fused_norm(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, 
 
 def attention_forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
     forward = type(attention).forward
-    choice = _OFF if is_compiling() else attention.__dict__.get(CHOICE, _OFF)
-    if choice.fuses and kind_of(forward) is Kind.ATTENTION:
+    choice = attention.__dict__.get(CHOICE, _OFF)
+    if choice.fuses and not is_compiling() and kind_of(forward) is Kind.ATTENTION:
         forward = with_fused_rotary(forward, choice.request)
     return forward(attention, *args, **kwargs)
 
 
 def mlp_forward(mlp: Any, *args: Any, **kwargs: Any) -> Any:
     stock = type(mlp).forward
-    if not is_compiling() and (choice := mlp.__dict__.get(CHOICE, _OFF)).fuses and len(args) == 1 and not kwargs:
+    if (choice := mlp.__dict__.get(CHOICE, _OFF)).fuses and not is_compiling() and len(args) == 1 and not kwargs:
         kind, parts, x = kind_of(stock), mlp._modules, args[0]
         act = activation_in(mlp)
-        if kind is not None and (activation := activation_of(act)) and _is_bare(act):
+        if kind in MLPS and (activation := activation_of(act)) and _is_bare(act):
             if kind is Kind.JOINED_MLP:
                 return _gated(parts["gate_up_proj"](x), None, act, activation, parts["down_proj"], choice.request)
             gate, up = parts["gate_proj"](x), parts["up_proj"](x)
@@ -173,3 +195,10 @@ def _is_bare(module: nn.Module) -> bool:
 def _has_hooks(module: nn.Module) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or _has_any_global_hook())
+
+
+PART_FORWARDS: dict[Kind | None, Callable[..., Any]] = {
+    **dict.fromkeys(NORMS, norm_forward),
+    **dict.fromkeys(MLPS, mlp_forward),
+    Kind.ATTENTION: attention_forward,
+}

@@ -32,6 +32,7 @@ class Kind(Enum):
 
 
 NORMS = (Kind.NORM, Kind.OFFSET_NORM)
+MLPS = (Kind.MLP, Kind.JOINED_MLP)
 LAYERS = (Kind.LAYER, Kind.DROPOUT_LAYER, Kind.SANDWICH_LAYER)
 _KINDS = {
     "dtype to torch float32 pow mean rsqrt variance_epsilon weight": Kind.NORM,

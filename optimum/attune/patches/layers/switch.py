@@ -12,17 +12,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..report import Entry
 from ..rwkv4.binding import assign, bind, is_bound, is_stock, unbind
 from . import forwards
-from .forwards import CHOICE, Choice
-from .known import LAYERS, NORMS, Kind, activation_of, has_own_norm, kind_of
+from .forwards import CHOICE, PART_FORWARDS, Choice
+from .known import LAYERS, MLPS, NORMS, Kind, activation_of, has_own_norm, kind_of
 from .rewiring import has_known_rotary
 
 _NAME = "layers"
-_PARTS: dict[Kind | None, tuple[Callable[..., Any], str]] = {
-    **dict.fromkeys(NORMS, (forwards.norm_forward, "norms")),
-    **dict.fromkeys((Kind.MLP, Kind.JOINED_MLP), (forwards.mlp_forward, "gated activation")),
-    Kind.ATTENTION: (forwards.attention_forward, "rotary embedding"),
+_LABELS: dict[Kind | None, str] = {
+    **dict.fromkeys(NORMS, "norms"),
+    **dict.fromkeys(MLPS, "gated activation"),
+    Kind.ATTENTION: "rotary embedding",
 }
-_OURS = (forwards.layer_forward, forwards.gelu_forward, *(function for function, _ in _PARTS.values()))
+_OURS = (forwards.layer_forward, forwards.gelu_forward, *PART_FORWARDS.values())
 _GPT2_MLP = "transformers.models.gpt2.modeling_gpt2.GPT2MLP"
 _OFF = "fuse_layers is off"
 
@@ -71,12 +71,11 @@ def _switch_layer(path: str, layer: nn.Module, choice: Choice, rollback: ExitSta
     _set(layer, forwards.layer_forward, choice, objection is None, rollback)
     fused, left = [], []
     for name, part in layer.named_modules(prefix=path):
-        if (kind := kind_of(type(part).forward)) in _PARTS:
-            function, label = _PARTS[kind]
+        if (kind := kind_of(type(part).forward)) in PART_FORWARDS:
             reason = objection or _objection(part, kind)
-            _set(part, function, choice, reason is None, rollback)
+            _set(part, PART_FORWARDS[kind], choice, reason is None, rollback)
             if reason is None:
-                fused.append(label)
+                fused.append(_LABELS[kind])
             else:
                 left.append(_entry(name, part, False, reason))
     if objection or not fused:
@@ -102,9 +101,9 @@ def _objection(part: nn.Module, kind: Kind | None) -> str | None:
         return "its _norm is not transformers' own"
     if kind is Kind.ATTENTION and not has_known_rotary(type(part).forward):
         return "its rotary embedding is not transformers' own"
-    if kind in (Kind.MLP, Kind.JOINED_MLP) and activation_of(forwards.activation_in(part)) is None:
+    if kind in MLPS and activation_of(forwards.activation_in(part)) is None:
         return "its activation is neither SiLU nor GELU"
-    return _replaced(part, _PARTS[kind][0])
+    return _replaced(part, PART_FORWARDS[kind])
 
 
 def _replaced(module: nn.Module, ours: Callable[..., Any]) -> str | None:
@@ -129,7 +128,7 @@ def _is_unknown_layer(module: nn.Module) -> bool:
 def _set(module: nn.Module, ours: Callable[..., Any], choice: Choice, can: bool, rollback: ExitStack) -> None:
     if not is_stock(module, "forward") and CHOICE not in vars(module):
         return
-    assign(module, CHOICE, choice, rollback)
+    assign(module, CHOICE, choice if can else Choice(choice.wanted, choice.tied), rollback)
     if can and choice.wanted:
         bind(module, {"forward": ours}, rollback)
     elif is_bound(module, "forward", ours):
