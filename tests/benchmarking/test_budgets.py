@@ -216,14 +216,12 @@ def test_a_cloned_constant_is_named(layer, culprit, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(
-    "culprit", ['torch.tensor(options["scale"]).clone()', 'options["key_mask"].clone()', "q[0, 0, 0, 0].item()"]
-)
+@pytest.mark.parametrize("culprit", ["torch.tensor(module.scaling).clone()", "k.clone()", "q[0, 0, 0, 0].item()"])
 def test_one_line_planted_in_our_own_call_path_is_named(culprit, step, monkeypatch):
-    source = f"def planted(q, k, v, **options):\n    {culprit}\n    return attention(q, k, v, **options)\n"
+    source = f"def planted(module, q, k, *others):\n    {culprit}\n    return attend(module, q, k, *others)\n"
     file = str(PACKAGE / "planted.py")
     monkeypatch.setitem(linecache.cache, file, (len(source), None, source.splitlines(keepends=True), file))
-    namespace = {"torch": torch, "attention": attention_forward.attention}
+    namespace = {"torch": torch, "attend": attention_forward._attend}
     exec(compile(source, file, "exec"), namespace)
-    monkeypatch.setattr(attention_forward, "attention", namespace["planted"])
+    monkeypatch.setattr(attention_forward, "_attend", namespace["planted"])
     assert_caught(patched_model("llama"), "llama", step, culprit)

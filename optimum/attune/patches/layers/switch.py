@@ -22,7 +22,7 @@ _LABELS: dict[Kind | None, str] = {
     **dict.fromkeys(MLPS, "gated activation"),
     Kind.ATTENTION: "rotary embedding",
 }
-_OURS = (forwards.layer_forward, forwards.gelu_forward, *PART_FORWARDS.values())
+_OURS: tuple[Callable[..., Any], ...] = (forwards.layer_forward, forwards.gelu_forward, *PART_FORWARDS.values())
 _GPT2_MLP = "transformers.models.gpt2.modeling_gpt2.GPT2MLP"
 _OFF = "fuse_layers is off"
 

@@ -166,9 +166,10 @@ torch.library.register_autograd("attune::norm_forward", _norm_gradients, setup_c
 torch.library.register_autograd("attune::rotary_forward", _rotary_gradients, setup_context=_save_rotary)
 torch.library.register_autograd("attune::glu_forward", _glu_gradients, setup_context=_save_glu)
 # `Function.apply` without its Python half, which only serves the transforms that `reasons` rules out.
-_apply_norm, _apply_rotary, _apply_glu, _apply_projected_glu = (
-    super(Function, function).apply for function in (_Norm, _Rotary, _Glu, _ProjectedGlu)
-)
+_apply_norm = super(Function, _Norm).apply
+_apply_rotary = super(Function, _Rotary).apply
+_apply_glu = super(Function, _Glu).apply
+_apply_projected_glu = super(Function, _ProjectedGlu).apply
 
 
 class LayerKernels:
