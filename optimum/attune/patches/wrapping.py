@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,11 @@ class _Wrapped:
     def __signature__(self) -> inspect.Signature:
         """Trainer and `generate` pass only the arguments that they find here."""
         return inspect.signature(self.owner.forward)
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        return self.owner.forward.__code__
 
 
 class _BoundWrapped(Bound):

@@ -9,7 +9,7 @@ import transformers
 
 from optimum import attune
 from optimum.attune.patches.padding import survey
-from tests.patches.spies import HostReads
+from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import LENGTH, batch_for, relative_error
 
 from .cases import DECODERS, FAMILIES, PACKED, PADDED, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
@@ -30,6 +30,15 @@ def test_a_classifier_matches_stock(family, device):
     # BERT pools the first position.
     left = PADDED if family == "bert" else PACKED
     assert_same_step(patched, stock, {**batch_for(stock, "left"), "labels": labels}, left)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_a_token_classifier_matches_stock(family, device):
+    stock, patched = (model.eval() for model in pair(family, device, "ForTokenClassification"))
+    batch = batch_for(stock, "left")
+    labels = batch["input_ids"] % 2
+    assert_same_step(patched, stock, {**batch, "labels": labels.masked_fill(batch["input_ids"] == 0, -100)}, PACKED)
+    assert_same_step(patched, stock, {**batch, "labels": labels}, PADDED)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "bert"])
@@ -154,7 +163,7 @@ def test_a_call_reads_the_device_once(family, padding, device, monkeypatch):
         batch["labels"] = batch["input_ids"]
     # As on an accelerator; the portable backend, unlike the CPU's own, looks at no values.
     monkeypatch.setattr(survey.devices, "reads_are_free", lambda tensor: False)
-    with attune.use_backend("portable"), HostReads() as reads:
+    with attune.use_backend("portable"), host_reads_and_copies() as reads:
         patched(**batch)
     assert reads.count == 1
 

@@ -100,6 +100,13 @@ def test_a_compiled_model_keeps_its_shapes(device):
     assert relative_error(compiled(**batch).logits, stock(**batch).logits) < 1e-4  # at the padding too
 
 
+def test_an_exported_model_follows_a_new_mask():
+    stock, patched = (model.eval() for model in pair("llama", "cpu", num_hidden_layers=1))
+    first, second = ({**batch_for(stock, side), "use_cache": False} for side in ("left", "right"))
+    exported = torch.export.export(patched, (), first).module()
+    assert relative_error(exported(**second).logits, stock(**second).logits) < 1e-4
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_captured_graph_follows_a_new_mask():
@@ -139,7 +146,7 @@ def test_a_head_whose_forward_is_replaced_later(device):
     assert_same_step(patched, stock, {**batch, "labels": batch["input_ids"]}, PADDED)
 
 
-@pytest.mark.parametrize(("hidden_size", "shapes"), [(32, PADDED), (512, PACKED)])
+@pytest.mark.parametrize(("hidden_size", "shapes"), [(32, PADDED), (1024, PACKED)])
 def test_by_default_padding_is_skipped_where_that_pays(hidden_size, shapes):
     stock, patched = pair("llama", "cpu", skip_padding=None, hidden_size=hidden_size, num_hidden_layers=1)
     assert_same_tokens(patched, stock, batch_for(stock), shapes)

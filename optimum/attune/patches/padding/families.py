@@ -61,6 +61,7 @@ def is_encoder(config: Any) -> bool:
 def _stock_names(module: nn.Module) -> Iterator[str]:
     """The names of transformers' own classes whose `forward` this module's class has."""
     if isinstance(module, PreTrainedModel):
+        forward = type(module).forward
         for owner in type(module).__mro__:
-            if owner.__module__.startswith("transformers.models.") and owner.forward is type(module).forward:  # type: ignore[attr-defined]
+            if owner.__module__.startswith("transformers.models.") and getattr(owner, "forward", None) is forward:
                 yield owner.__name__

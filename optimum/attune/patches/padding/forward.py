@@ -23,7 +23,7 @@ from .watchers import is_watched
 _INTEGERS = (torch.int64, torch.int32)
 _STOCK_SPLITS_ENCODERS = "position_ids" in inspect.signature(create_bidirectional_mask).parameters
 # What packing costs a layer, in skipped tokens times the hidden size squared: per row on a CPU, per call on a GPU.
-_ROW_COST, _CALL_COST = 2**19, 2**28
+_ROW_COST, _CALL_COST = 2**20, 2**28
 _LEAST_SHARE = 1 / 16  # of padding in the batch
 
 
@@ -32,8 +32,9 @@ def base_forward(base: Any, forward: Callable[..., Any], /, *args: Any, **kwargs
         return forward(base, *args, **kwargs)
     setting = getattr(base, SETTING, None)
     inputs = None if setting is None else setting.by_name(args, kwargs)
-    tokens = None if inputs is None else _plain_batch(base, inputs)
-    if setting is None or inputs is None or tokens is None:
+    if setting is None or inputs is None or _has_nothing_to_find(base, setting, inputs):
+        return forward(base, *args, **kwargs)
+    if (tokens := _plain_batch(base, inputs)) is None:
         return forward(base, *args, **kwargs)
 
     mask, positions, given = inputs.get("attention_mask"), inputs.get("position_ids"), inputs.get("cu_seq_lens_q")
@@ -71,6 +72,22 @@ def base_forward(base: Any, forward: Callable[..., Any], /, *args: Any, **kwargs
     return forward(base, **inputs)
 
 
+def _has_nothing_to_find(base: Any, setting: Setting, inputs: dict[str, Any]) -> bool:
+    """Whether a call marks no documents, and would keep its padding whatever its mask holds."""
+    mask = inputs.get("attention_mask")
+    if type(mask) is not Tensor or inputs.get("position_ids") is not None or inputs.get("cu_seq_lens_q") is not None:
+        return False
+    if setting.wanted is False or torch.compiler.is_compiling():
+        return True
+    return setting.wanted is None and mask.ndim == 2 and not _pays(base.config, mask, mask.numel() - 1)
+
+
+def _pays(config: Any, tokens: Tensor, skipped: int) -> bool:
+    batch, length = tokens.shape[:2]
+    cost = batch * _ROW_COST if tokens.is_cpu else _CALL_COST
+    return skipped >= batch * length * _LEAST_SHARE and skipped * config.hidden_size**2 >= cost
+
+
 def _plain_batch(base: Any, inputs: dict[str, Any]) -> Tensor | None:
     """The ids or embeddings of a call on whole sequences, with a mask and positions that go token by token."""
     ids, embeddings = inputs.get("input_ids"), inputs.get("inputs_embeds")
@@ -102,8 +119,7 @@ def _packs(
     skipped = real.size - np.count_nonzero(real)
     if skipped == real.size or not (tokens.is_cpu or tokens.is_cuda):
         return False
-    cost = batch * _ROW_COST if tokens.is_cpu else _CALL_COST
-    if setting.wanted is None and (skipped < real.size * _LEAST_SHARE or skipped * config.hidden_size**2 < cost):
+    if setting.wanted is None and not _pays(config, tokens, skipped):
         return False
     if _passed_cache(inputs) is not None or inputs.get("output_attentions", config.output_attentions):
         return False

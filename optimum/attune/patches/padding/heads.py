@@ -53,8 +53,7 @@ _reader: ContextVar[Reader | None] = ContextVar("attune_reader", default=None)
 
 
 def head_forward(head: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    setting = getattr(head, SETTING, None)
-    if setting is None or is_one_token(kwargs) or torch.compiler.is_compiling():
+    if is_one_token(kwargs) or torch.compiler.is_compiling() or (setting := getattr(head, SETTING, None)) is None:
         return forward(head, *args, **kwargs)
     inputs = setting.by_name(args, kwargs) if args else kwargs
     token = _reader.set(None if inputs is None else Reader(head, setting.reading, inputs))
