@@ -43,7 +43,7 @@ def is_watched(base: Any) -> bool:
         if module is None or module is embedding:
             continue
         fields = module.__dict__
-        if not _is_per_token(type(module), family) or fields.get("_compiled_call_impl") is not None:
+        if not _is_per_token(module.__class__, family) or fields.get("_compiled_call_impl") is not None:
             return True
         if fields["_backward_hooks"] or fields["_backward_pre_hooks"]:
             return True
