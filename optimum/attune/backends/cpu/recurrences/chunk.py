@@ -10,7 +10,17 @@ import numpy as np
 
 from .launching import helper
 from .pairs import CHUNK, decay_keys, differentiate, score
-from .tiles import add_column_products, add_product, decay_and_add_product, fetch, fill, new_tiles, put, transpose
+from .tiles import (
+    add_column_products,
+    add_product,
+    decay_and_add_product,
+    fetch,
+    fill,
+    multiply,
+    new_tiles,
+    put,
+    transpose,
+)
 
 # The tiles `[CHUNK, D]` of the `gates`, which memories may share.
 KEYS, DECAY, LATE_KEYS, CHUNK_DECAY, ONES, BONUS, QUERIES, EARLY_QUERIES = range(8)
@@ -28,6 +38,7 @@ class Memory(NamedTuple):
     squares: np.ndarray  # [CHUNK, CHUNK]
     matches: np.ndarray  # one tile [CHUNK, D]: `probes @ state`, and later the queries' gradient
     spare: np.ndarray  # one tile [D, CHUNK]
+    queue: np.ndarray  # of what to prefetch, which memories share
 
 
 def new_gates(d: int, dtype: np.dtype) -> np.ndarray:
@@ -37,11 +48,11 @@ def new_gates(d: int, dtype: np.dtype) -> np.ndarray:
     return gates
 
 
-def new_memory(states: int, e: int, d: int, dtype: np.dtype) -> Memory:
+def new_memory(states: int, e: int, d: int, dtype: np.dtype, queue: np.ndarray) -> Memory:
     shapes = (states, e, d), (3, CHUNK, e), (4, e, CHUNK), (3, CHUNK, CHUNK), (1, CHUNK, d), (1, d, CHUNK)
     held, rows, columns, squares, (matches,), (spare,) = (new_tiles(*shape, dtype) for shape in shapes)
     squares[SCORES] = 0
-    return Memory(held, rows, columns, squares, matches, spare)
+    return Memory(held, rows, columns, squares, matches, spare, queue)
 
 
 @helper
@@ -60,7 +71,12 @@ def load_values(memory, values, place):
 @helper
 def advance(gates, memory, before, after):
     decay_and_add_product(
-        memory.states[after], memory.states[before], gates[CHUNK_DECAY], memory.columns[VALUES], gates[LATE_KEYS]
+        memory.states[after],
+        memory.states[before],
+        gates[CHUNK_DECAY],
+        memory.columns[VALUES],
+        gates[LATE_KEYS],
+        memory.queue,
     )
 
 
@@ -74,10 +90,9 @@ def score_queries(gates, memory, reads_after):
 def read(gates, memory, before, out, place, scale):
     """Write what the scored queries read."""
     transpose(memory.squares[TRANSPOSED], memory.squares[SCORES])
-    fill(memory.columns[OUT], 0.0)
     transpose(memory.spare, gates[EARLY_QUERIES])
-    add_product(memory.columns[OUT], memory.states[before], memory.spare)
-    add_product(memory.columns[OUT], memory.columns[VALUES], memory.squares[TRANSPOSED])
+    multiply(memory.columns[OUT], memory.states[before], memory.spare, memory.queue)
+    add_product(memory.columns[OUT], memory.columns[VALUES], memory.squares[TRANSPOSED], memory.queue)
     transpose(memory.rows[OUT], memory.columns[OUT])
     put(out, place, memory.rows[OUT], scale)
 
@@ -86,33 +101,35 @@ def read(gates, memory, before, out, place, scale):
 def probe(memory, before, probes, place, scale):
     """Multiply probes with the state before the chunk and with the chunk's values."""
     fetch(memory.rows[PROBES], probes, place, scale)
-    fill(memory.matches, 0.0)
-    add_product(memory.matches, memory.rows[PROBES], memory.states[before])
-    fill(memory.squares[PAIRS], 0.0)
-    add_product(memory.squares[PAIRS], memory.rows[PROBES], memory.columns[VALUES])
+    multiply(memory.matches, memory.rows[PROBES], memory.states[before], memory.queue)
+    multiply(memory.squares[PAIRS], memory.rows[PROBES], memory.columns[VALUES], memory.queue)
 
 
 @helper
 def back_from_later(gates, memory, before):
     """Start a chunk's gradients with what comes through the state after it."""
-    add_product(gates[D_LATE_KEYS], memory.rows[VALUES], memory.states[0])
+    add_product(gates[D_LATE_KEYS], memory.rows[VALUES], memory.states[0], memory.queue)
     add_column_products(gates[D_CHUNK_DECAY], memory.states[before], memory.states[0])
-    fill(memory.columns[D_VALUES], 0.0)
     transpose(memory.spare, gates[LATE_KEYS])
-    add_product(memory.columns[D_VALUES], memory.states[0], memory.spare)
+    multiply(memory.columns[D_VALUES], memory.states[0], memory.spare, memory.queue)
 
 
 @helper
 def back_from_reader(gates, memory, reads_after, is_first):
     """Add the gradients from scored queries and their probes. A chunk's first reader decays the state's gradient."""
     transpose(memory.columns[PROBES], memory.rows[PROBES])
-    add_product(memory.columns[D_VALUES], memory.columns[PROBES], memory.squares[SCORES])
+    add_product(memory.columns[D_VALUES], memory.columns[PROBES], memory.squares[SCORES], memory.queue)
     if is_first:
         decay_and_add_product(
-            memory.states[0], memory.states[0], gates[CHUNK_DECAY], memory.columns[PROBES], gates[EARLY_QUERIES]
+            memory.states[0],
+            memory.states[0],
+            gates[CHUNK_DECAY],
+            memory.columns[PROBES],
+            gates[EARLY_QUERIES],
+            memory.queue,
         )
     else:
-        add_product(memory.states[0], memory.columns[PROBES], gates[EARLY_QUERIES])
+        add_product(memory.states[0], memory.columns[PROBES], gates[EARLY_QUERIES], memory.queue)
     lead = gates[DECAY if reads_after else ONES]
     gradients = memory.matches, gates[D_KEYS], gates[D_LOG], gates[D_BONUS]
     inputs = gates[QUERIES], lead, gates[KEYS], gates[DECAY], gates[BONUS], memory.squares[PAIRS]

@@ -13,6 +13,7 @@ from . import chunk, gsa_kernels, step_kernels, wkv6_kernels
 from .lanes import LANES
 from .launching import array, boundaries, by_token, launch, room_for, threads_for
 from .pairs import CHUNK
+from .prefetching import new_queue
 
 # Backward holds the states before each chunk. Past this many numbers for a thread, it holds some and replays the rest.
 HISTORY_ELEMENTS = 2**22
@@ -94,7 +95,8 @@ def _launch(kernel: Any, call: Recurrence, states: list[Tensor], held_states: in
     (sequences, _, heads, d), sizes, dtype = states[0].shape, [part.shape[1] for part in states], inputs[0].dtype
 
     def with_own_tiles(counter: np.ndarray) -> None:
-        memories = tuple(chunk.new_memory(held_states, e, d, dtype) for e in sizes)
+        queue = new_queue()
+        memories = tuple(chunk.new_memory(held_states, e, d, dtype, queue) for e in sizes)
         kernel(counter, chunk.new_gates(d, dtype), memories, *arguments)
 
     work = 3 * call.inputs[0].shape[:3].numel() * d * sum(sizes)

@@ -7,8 +7,9 @@ A task is one key head of one sequence, with its queries. Tokens are `[B * T, he
 import numpy as np
 
 from . import chunk
-from .launching import FLUSH, helper, kernel, next_task, swap_flush_flags
+from .launching import FLUSH, helper, kernel_of_views, next_task, swap_flush_flags
 from .pairs import CHUNK, match
+from .prefetching import expect
 from .tiles import fetch, put, softmax, softmax_back
 
 
@@ -20,7 +21,7 @@ def _attend(gates, keys, before, q, place, scale, slots):
     softmax(gates[chunk.QUERIES], slots)
 
 
-@kernel
+@kernel_of_views
 def forward(counter, gates, memories, bounds, scale, inputs, states, out):
     """`states` go in as the initial ones and come out as the final ones."""
     (keys, values), (q, k, v, s, g) = memories, inputs
@@ -36,10 +37,14 @@ def forward(counter, gates, memories, bounds, scale, inputs, states, out):
             fetch(memories[part].states[0], states[part], (sequence * sizes[part], sizes[part], head), 1.0)
         for start in range(bounds[sequence], bounds[sequence + 1], CHUNK):
             count = min(CHUNK, bounds[sequence + 1] - start)
+            for x in (s, g, k, v):
+                expect(keys.queue, x, (start + CHUNK, CHUNK, head))
             chunk.load_gates(gates, s, g, (start, count, head))
             chunk.load_values(keys, k, (start, count, head))
             chunk.load_values(values, v, (start, count, head))
             for reader in range(head * group, (head + 1) * group):
+                for x in (q, out):
+                    expect(keys.queue, x, (start + CHUNK, CHUNK, reader))
                 _attend(gates, keys, running, q, (start, count, reader), scale, slots)
                 chunk.score_queries(gates, values, reads_after)
                 chunk.read(gates, values, running, out, (start, count, reader), 1.0)
@@ -50,7 +55,7 @@ def forward(counter, gates, memories, bounds, scale, inputs, states, out):
     swap_flush_flags(flags)
 
 
-@kernel
+@kernel_of_views
 def backward(counter, gates, memories, bounds, scale, inputs, states, span, d_out, gradients, d_states):
     """`d_states` go in for the final states and come out for the initial ones."""
     (keys, values), (q, k, v, s, g), (d_q, d_k, d_v, d_s, d_g) = memories, inputs, gradients
@@ -72,6 +77,8 @@ def backward(counter, gates, memories, bounds, scale, inputs, states, span, d_ou
             for earlier in range(chunk.replay_from(index, last, span), index + 1):
                 start, before = begin + earlier * CHUNK, chunk.slot(earlier, span)
                 count = min(CHUNK, end - start)
+                for x in (s, g, k, v):
+                    expect(keys.queue, x, (start + CHUNK if earlier < index else start - CHUNK, CHUNK, head))
                 chunk.load_gates(gates, s, g, (start, count, head))
                 for part in range(2):
                     chunk.load_values(memories[part], inputs[1 + part], (start, count, head))
@@ -79,8 +86,12 @@ def backward(counter, gates, memories, bounds, scale, inputs, states, span, d_ou
                         chunk.advance(gates, memories[part], before, chunk.slot(earlier + 1, span))
                     else:
                         chunk.back_from_later(gates, memories[part], before)
+            for x in (d_k, d_v, d_s, d_g):
+                expect(keys.queue, x, (start, count, head))
             for reader in range(head * group, (head + 1) * group):
                 place, is_first = (start, count, reader), reader == head * group
+                for x in (q, d_out, d_q):
+                    expect(keys.queue, x, (start - CHUNK, CHUNK, reader))
                 _attend(gates, keys, before, q, place, scale, slots)
                 chunk.score_queries(gates, values, reads_after)
                 chunk.probe(values, before, d_out, place, 1.0)

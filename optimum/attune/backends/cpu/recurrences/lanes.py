@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+BLOCK = 8
 _INT32 = ir.IntType(32)
 _MAY_FUSE = ("contract",)
 
@@ -209,16 +210,34 @@ load_part, store_part = _load_and_store(bounded=True)  # These stop at the row's
 
 
 @intrinsic
-def load_column(typing: Any, matrix: Any, index: Any) -> Any:
-    """Lanes that run down a column."""
+def transpose_block(typing: Any, out: Any, out_index: Any, matrix: Any, index: Any) -> Any:
+    """A square of `BLOCK` rows, by the shuffles that x86 has single instructions for."""
+    # Each stage mixes the rows that are `distance` apart.
+    stages = (
+        (1, [0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    )
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        columns = cgutils.unpack_tuple(builder, context.make_array(matrix)(context, builder, values[0]).shape)[1]
-        vector = context.get_constant_null(signature.return_type)
-        first = builder.bitcast(_address(context, builder, signature, values)[0], vector.type.element.as_pointer())
-        for lane in range(LANES):
-            number = builder.load(builder.gep(first, [builder.mul(columns, columns.type(lane))]))
-            vector = builder.insert_element(vector, number, _INT32(lane))
-        return vector
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        number, size = context.get_value_type(out.dtype), out.dtype.bitwidth // 8
 
-    return Lanes(matrix.dtype)(matrix, index), emit
+        def addresses(at: int) -> list[Any]:
+            array = context.make_array(signature.args[at])(context, builder, values[at])
+            columns = cgutils.unpack_tuple(builder, array.shape)[1]
+            first, _ = _address(context, builder, types.none(*signature.args[at:]), values[at:])
+            first = builder.bitcast(first, number.as_pointer())
+            starts = [builder.gep(first, [builder.mul(columns, columns.type(row))]) for row in range(BLOCK)]
+            return [builder.bitcast(start, ir.VectorType(number, BLOCK).as_pointer()) for start in starts]
+
+        rows = [builder.load(address, align=size) for address in addresses(2)]
+        for distance, *picks in stages:
+            masks = [ir.Constant(ir.VectorType(_INT32, BLOCK), lanes) for lanes in picks]
+            rows = [
+                builder.shuffle_vector(rows[row & ~distance], rows[row | distance], masks[bool(row & distance)])
+                for row in range(BLOCK)
+            ]
+        for row, address in zip(rows, addresses(0), strict=True):
+            builder.store(row, address, align=size)
+
+    return types.none(out, out_index, matrix, index), emit

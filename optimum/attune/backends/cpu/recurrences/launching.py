@@ -37,12 +37,17 @@ helper: Callable[..., Any] = numba.njit(**_HELPER_OPTIONS)
 inlined: Callable[..., Any] = numba.njit(forceinline=True, **_HELPER_OPTIONS)
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None], **options: Any) -> Any:
     """Compiled on its first call in each dtype, and kept on disk where there is a folder to write to."""
     try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+        return numba.njit(function, nogil=True, cache=True, **_OPTIONS, **options)
     except RuntimeError:
-        return numba.njit(function, nogil=True, **_OPTIONS)
+        return numba.njit(function, nogil=True, **_OPTIONS, **options)
+
+
+def kernel_of_views(function: Callable[..., None]) -> Any:
+    """A kernel that allocates nothing, and so counts no references."""
+    return kernel(function, _nrt=False)
 
 
 @inlined

@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from .lanes import LANES, filled, largest, load, load_column, load_part, store, store_part, total, where
+from .lanes import BLOCK, LANES, filled, largest, load, load_part, store, store_part, total, transpose_block, where
 from .launching import exp, helper, inlined
-
-_CACHE_LINE = 64
+from .prefetching import CACHE_LINE, ask_for_next
 
 
 def new_tiles(count: int, rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
     """Not filled. They start on a cache line, so that no vector straddles two."""
     shape = count, rows + -rows % LANES, columns + -columns % LANES
-    room = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _CACHE_LINE)
+    room = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % CACHE_LINE)
 
 
 @helper
@@ -44,20 +43,21 @@ def put(x, place, tile, factor):
 
 @helper
 def transpose(out, tile):
-    for row in range(0, tile.shape[0], LANES):
-        for column in range(tile.shape[1]):
-            store(out, (column, row), load_column(tile, (row, column)))
+    for row in range(0, tile.shape[0], BLOCK):
+        for column in range(0, tile.shape[1], BLOCK):
+            transpose_block(out, (column, row), tile, (row, column))
 
 
 @inlined
-def _four_rows(left, right, row, column):
+def _four_rows(left, right, row, column, queue):
     """Of `left @ right`, in registers."""
     first = second = third = fourth = filled(right, 0.0)
     top = np.uintp(row)  # Numba tests a signed index for counting from the end.
     below, lower, bottom = np.uintp(row + 1), np.uintp(row + 2), np.uintp(row + 3)
-    for block in range(right.shape[0] // 4):
-        for offset in range(4):  # unrolled
-            inner = np.uintp(4 * block + offset)
+    for block in range(right.shape[0] // LANES):
+        ask_for_next(queue)
+        for offset in range(LANES):  # unrolled
+            inner = np.uintp(LANES * block + offset)
             shared = load(right, (inner, column))
             first += left[top, inner] * shared
             second += left[below, inner] * shared
@@ -67,20 +67,29 @@ def _four_rows(left, right, row, column):
 
 
 @helper
-def add_product(out, left, right):
+def multiply(out, left, right, queue):
     for row in range(0, out.shape[0], 4):
         for column in range(0, out.shape[1], LANES):
-            product = _four_rows(left, right, row, column)
+            product = _four_rows(left, right, row, column, queue)
+            for offset in range(4):
+                store(out, (row + offset, column), product[offset])
+
+
+@helper
+def add_product(out, left, right, queue):
+    for row in range(0, out.shape[0], 4):
+        for column in range(0, out.shape[1], LANES):
+            product = _four_rows(left, right, row, column, queue)
             for offset in range(4):
                 store(out, (row + offset, column), load(out, (row + offset, column)) + product[offset])
 
 
 @helper
-def decay_and_add_product(out, state, decay, left, right):
+def decay_and_add_product(out, state, decay, left, right, queue):
     """`decay` `[2, columns]` holds `exp_parts`. The small part joins the product first, or rounding would drop it."""
     for row in range(0, out.shape[0], 4):
         for column in range(0, out.shape[1], LANES):
-            product = _four_rows(left, right, row, column)
+            product = _four_rows(left, right, row, column, queue)
             head, tail = load(decay, (0, column)), load(decay, (1, column))
             for offset in range(4):
                 old = load(state, (row + offset, column))
@@ -90,11 +99,12 @@ def decay_and_add_product(out, state, decay, left, right):
 @helper
 def add_column_products(out, left, right):
     """To row 0."""
-    for column in range(0, left.shape[1], LANES):
-        products = load(out, (0, column))
-        for row in range(left.shape[0]):
-            products += load(left, (row, column)) * load(right, (row, column))
-        store(out, (0, column), products)
+    for first in range(0, left.shape[0], BLOCK):  # Short sums overlap, where a long one waits for each term.
+        for column in range(0, left.shape[1], LANES):
+            products = filled(out, 0.0)
+            for offset in range(BLOCK):
+                products += load(left, (first + offset, column)) * load(right, (first + offset, column))
+            store(out, (0, column), load(out, (0, column)) + products)
 
 
 @helper

@@ -9,8 +9,10 @@ import numpy as np
 
 from .lanes import LANES, exp_parts, filled, load, load_part, store, store_part, where, widened
 from .launching import exp, inlined, kernel, next_task
+from .prefetching import prefetch
 
 SPAN = 64
+AHEAD = 4  # tokens to prefetch by
 
 
 @inlined
@@ -95,6 +97,9 @@ def forward(counter, bounds, width, real, k, v, w, u, initial, marks, out, final
                     for c in range(first, last, LANES):
                         store_part(marks, (mark, part, c), load(states, (now, part, c - first)))
             for c in range(first, last, LANES):
+                prefetch(k, t + AHEAD, c)
+                prefetch(v, t + AHEAD, c)
+                prefetch(out, t + AHEAD, c)
                 average = filled(out, 0.0)
                 if len(real) == 0 or real[t]:
                     state, key, value = _get(states, now, c - first), _read(k, t, c), load_part(v, (t, c))
@@ -134,6 +139,8 @@ def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_
                         store(states, (0, part, c - first), load_part(marks, (start // SPAN - 1, part, c)))
             for t in range(start, end):
                 for c in range(first, last, LANES):
+                    prefetch(k, t + AHEAD, c)
+                    prefetch(v, t + AHEAD, c)
                     state = _get(states, t - start, c - first)
                     if len(real) == 0 or real[t]:
                         state = _advanced(state, _read(k, t, c), load_part(v, (t, c)), load(w_and_u, (0, c - first)))
@@ -148,6 +155,9 @@ def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_
 
             for t in range(end - 1, start - 1, -1):
                 for c in range(first, last, LANES):
+                    prefetch(d_out, t - AHEAD, c)
+                    prefetch(d_k, t - AHEAD, c)
+                    prefetch(d_v, t - AHEAD, c)
                     d_key = d_value = filled(d_k, 0.0)
                     if len(real) == 0 or real[t]:
                         log_decay, bonus = load(w_and_u, (0, c - first)), load(w_and_u, (1, c - first))

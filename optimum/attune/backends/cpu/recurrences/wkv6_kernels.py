@@ -3,12 +3,13 @@
 import numpy as np
 
 from . import chunk
-from .launching import FLUSH, kernel, next_task, swap_flush_flags
+from .launching import FLUSH, kernel_of_views, next_task, swap_flush_flags
 from .pairs import CHUNK
+from .prefetching import expect
 from .tiles import fetch, fill, put
 
 
-@kernel
+@kernel_of_views
 def forward(counter, gates, memories, bounds, scale, inputs, states, out):
     """`states` go in as the initial ones and come out as the final ones."""
     (memory,), (r, k, v, w, u), (state,) = memories, inputs, states
@@ -23,6 +24,8 @@ def forward(counter, gates, memories, bounds, scale, inputs, states, out):
         fetch(memory.states[0], state, (sequence * size, size, head), 1.0)
         for start in range(bounds[sequence], bounds[sequence + 1], CHUNK):
             place = start, min(CHUNK, bounds[sequence + 1] - start), head
+            for x in (k, w, v, r, out):
+                expect(memory.queue, x, (start + CHUNK, CHUNK, head))
             chunk.load_gates(gates, k, w, place)
             chunk.load_values(memory, v, place)
             fetch(gates[chunk.QUERIES], r, place, 1.0)
@@ -33,7 +36,7 @@ def forward(counter, gates, memories, bounds, scale, inputs, states, out):
     swap_flush_flags(flags)
 
 
-@kernel
+@kernel_of_views
 def backward(counter, gates, memories, bounds, scale, inputs, states, span, d_out, gradients, d_states):
     """`d_states` go in for the final states and come out for the initial ones. `d_u` has a row for each sequence."""
     (memory,), (r, k, v, w, u), (state,) = memories, inputs, states
@@ -58,7 +61,11 @@ def backward(counter, gates, memories, bounds, scale, inputs, states, span, d_ou
                 chunk.load_gates(gates, k, w, place)
                 chunk.load_values(memory, v, place)
                 if earlier < index:
+                    for x in (k, w, v):
+                        expect(memory.queue, x, (start + CHUNK, CHUNK, head))
                     chunk.advance(gates, memory, before, chunk.slot(earlier + 1, span))
+            for x in (k, w, v, r, d_out, d_r, d_v, d_k, d_w):
+                expect(memory.queue, x, (start - CHUNK, CHUNK, head))
             chunk.back_from_later(gates, memory, before)
             fetch(gates[chunk.QUERIES], r, place, 1.0)
             chunk.score_queries(gates, memory, reads_after)
