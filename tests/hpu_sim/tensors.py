@@ -12,6 +12,7 @@ from tests.hpu_sim.log import ALLOCATIONS, COPIES, INDEXING, Memory, note_operat
 
 IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"  # Fixed at import, as on a card.
 CPU = torch.device("cpu")
+_UNDEFINED = -(2**30)  # Absurd enough to show if it is used, and within int32.
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 _set = functools.partial(aten.set_.source_Storage_storage_offset._op_dk, Key.CPU)
 
@@ -77,9 +78,26 @@ def _run(op, *args, **kwargs):
         host_kwargs["device"] = CPU
     tensors = [tensor for tensor, _ in pairs]
     _refuse_mixed_devices(op, args, tensors)
-    result = _mapped(raised, op(*host_args, **host_kwargs))
+    if op.overloadpacket is aten.gather and args[0].dtype == torch.int64:
+        raise TypeError("hpu-sim: gather on int64 data has failed to compile on a Gaudi")
+    result = _mapped(raised, _ON_HOST.get(op, op)(*host_args, **host_kwargs))
     note_operation(op, args, tensors, results)
     return result
+
+
+def _histc(x, *args, **kwargs):
+    """Mixtures of experts count integers on every device but the CPU, which has no such kernel."""
+    return torch.histc(x.float(), *args, **kwargs).to(x.dtype)
+
+
+def _to_copy(x, **kwargs):
+    """No device defines the integer of an infinity. T5 makes some and discards them, which is no overflow."""
+    if x.is_floating_point() and kwargs.get("dtype") == torch.int64:
+        x = x.double().nan_to_num(nan=_UNDEFINED, posinf=_UNDEFINED, neginf=_UNDEFINED)
+    return aten._to_copy.default(x, **kwargs)
+
+
+_ON_HOST = {aten.histc.default: _histc, aten._to_copy.default: _to_copy}
 
 
 def _refuse_mixed_devices(op, args, tensors):

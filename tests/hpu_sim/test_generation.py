@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, EncoderDecoderCache, LogitsProcessorList, StoppingCriteriaList
 
 from optimum import attune
 from optimum.attune.patches.static.steps import bucket
@@ -17,14 +17,14 @@ from tests.patches.tiny import relative_error
 OUTPUTS = {"return_dict_in_generate": True, "output_scores": True}
 
 
-def generation_log(model, length, new_tokens):
+def generation_log(model, length, new_tokens, **options):
     inputs = {"input_ids": torch.randint(3, 90, (2, length)), "attention_mask": torch.ones(2, length).long()}
     inputs["attention_mask"][0, : length // 3] = 0
     if model.config.is_encoder_decoder:
         inputs = {"input_features": torch.randn(2, 8, 24)}
     inputs = moved(inputs, "hpu")
     with logged() as log:
-        model.generate(**inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+        model.generate(**inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options)
     return log
 
 
@@ -42,11 +42,22 @@ def test_other_prompts_and_more_tokens_in_a_bucket_need_no_new_shape(name):
     assert len(second.reads) - len(first.reads) == (2 if name == "mistral" else 6)  # Each token's logits.
 
 
+@pytest.mark.parametrize("name", ["Llama", "RWKV-4", "RWKV-6"])
+def test_sampled_beams_need_no_new_shape(name):
+    _, model = expected_and_patched(name, "hpu")
+    first, second = (generation_log(model, *sizes, num_beams=2, do_sample=True) for sizes in ((5, 3), (19, 6)))
+    assert second.shapes <= first.shapes
+
+
 def test_whispers_decoder_needs_no_new_shape_per_token():
     _, model = expected_and_patched("Whisper", "hpu")
     known = generation_log(model, 5, 3).shapes
     few, many = (generation_log(model, 5, count).shapes - known for count in (5, 12))
     assert len(few) == len(many)  # What Whisper does with the finished sequence depends on its length.
+
+
+def after_its_length(row, ids):
+    return [3 + len(ids), 50]
 
 
 def assert_same(ours, theirs):
@@ -63,10 +74,12 @@ def assert_same(ours, theirs):
         ("Llama", {"use_cache": False}),
         ("Llama", {"cache_implementation": "static"}),
         ("Llama", {"cache_implementation": "dynamic"}),
-        ("mistral", {}),
+        ("Llama", {"eos_token_id": list(range(1, 40)), "bad_words_ids": [[50, 51], [52]]}),
+        ("Llama", {"prefix_allowed_tokens_fn": after_its_length}),
+        *((name, {}) for name in ("mistral", "mixtral", "t5")),
         *((name, {"num_beams": 2}) for name in ("GPT-2", "Whisper", "RWKV-4", "GSA")),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
 def test_options_give_the_results_of_the_cpu(name, options):
     results = []
@@ -108,11 +121,21 @@ def test_going_on_from_what_was_returned_equals_one_call(name):
     )
 
 
-def test_a_callers_cache_is_filled_without_padding():
-    _, model = expected_and_patched("Llama", "hpu")
-    cache = DynamicCache()
+def test_rwkv4s_returned_state_holds_no_padding():
+    states = []
+    for model in expected_and_patched("RWKV-4", "hpu"):
+        result = model.generate(**moved(prompts(model), model.device), max_new_tokens=3, **OUTPUTS)
+        (state,) = [value for value in result.values() if isinstance(value, list)]
+        states.append(torch.stack(state).cpu())
+    assert relative_error(*reversed(states)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "length"), [("Llama", 9), ("t5", 3)])
+def test_a_callers_cache_is_filled_without_padding(name, length):
+    _, model = expected_and_patched(name, "hpu")
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if name == "t5" else DynamicCache()
     model.generate(torch.arange(3, 10, device="hpu")[None], past_key_values=cache, max_new_tokens=3, min_new_tokens=3)
-    assert cache.get_seq_length() == 9
+    assert cache.get_seq_length() == length
 
 
 def test_copies_generate_with_their_own_weights_and_the_cpu_is_left_alone():
@@ -126,11 +149,20 @@ def test_copies_generate_with_their_own_weights_and_the_cpu_is_left_alone():
         assert result.sequences.tolist() == stock.generate(**options).sequences.tolist()
 
 
-def test_a_model_that_padding_could_change_is_left_and_reported():
-    _, model = expected_and_patched("phi3", "hpu")
+@pytest.mark.parametrize(
+    ("name", "fields", "reason"),
+    [
+        ("phi3", {}, "prepares its own inputs"),
+        ("llama4_text", {"floor_scale": 4, "no_rope_layers": [1, 0]}, "place in the cache"),
+    ],
+)
+def test_a_model_that_padding_could_change_is_left_and_reported(name, fields, reason):
+    expected, model = expected_and_patched(name, "hpu", **fields)
+    options = prompts(expected) | {"max_new_tokens": 3, **OUTPUTS}
+    assert_same(model.generate(**moved(options, "hpu")), expected.generate(**options))
     (entry,) = [entry for entry in attune.patch(model).entries if entry.patch == "shapes"]
     assert (entry.applied, "generate" in vars(model)) == (False, False)
-    assert "prepares its own inputs" in entry.detail
+    assert reason in entry.detail
 
 
 @pytest.mark.parametrize("kind", ["LoraConfig", "PromptTuningConfig"])

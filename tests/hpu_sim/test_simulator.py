@@ -36,7 +36,11 @@ def test_what_a_card_would_get_wrong_is_refused():
         ones(3).double()
     with pytest.raises(RuntimeError, match="same device"):
         ones(3) + torch.ones(3)
+    with pytest.raises(TypeError, match="gather on int64"):
+        ones(3).long().gather(0, ones(1).long())
     if IS_LAZY:
+        with pytest.raises(OverflowError):
+            (ones(3) * 2**40).long()
         with pytest.raises(OverflowError):
             ones(3, dtype=torch.int64) * 2**40
 

@@ -40,6 +40,15 @@ def test_packed_documents_are_kept_apart_without_a_read_of_ours(name):
     assert relative_error(logits[:, 6:].cpu(), expected(batch["input_ids"][:, 6:]).logits) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["mixtral", "t5"])
+def test_experts_and_a_learned_bias_follow_the_cpu(name):
+    expected, model = expected_and_patched(name, "hpu")
+    for one in (model, expected):
+        batch = moved(prompts(expected), one.device)
+        one.train()(**batch, use_cache=False).logits[:, -1].sin().mean().backward()
+    assert relative_error(gradients_of(model), gradients_of(expected)) < 1e-4
+
+
 def test_checkpointing_and_an_optimizer_follow_the_cpu():
     expected, model = expected_and_patched("Llama", "hpu")
     model.gradient_checkpointing_enable()

@@ -54,7 +54,7 @@ def expected_and_patched(name, device, backend=None, **fields):
 def prompts(model):
     """Three left-padded rows, on the CPU, as `generate` takes them."""
     batch = moved(batch_for(model), "cpu")
-    if not model.config.is_encoder_decoder:
+    if model.main_input_name == "input_ids":
         return batch
     features = torch.randn(3, 8, 24, generator=torch.Generator().manual_seed(2))
     return {

@@ -55,6 +55,8 @@ def objection(model: Any) -> str | None:
         return "its cache holds more than keys and values"
     if not model.config.is_encoder_decoder and "position_ids" not in inspect.signature(model.forward).parameters:
         return "it takes no position_ids, so padding could move its positions"
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4
+        return "it scales its queries by their place in the cache, which padding would move"
     return None
 
 
