@@ -18,7 +18,7 @@ from tests.matrix.recorder import Recorder
 
 # The `hpu` and `portable` recurrences are the same code, and most operations do not depend on the mode.
 SELECTIONS = {
-    "eager": "not (test_recurrence and portable) and not test_generation.py",
+    "eager": "not (test_recurrence and portable) and (not test_generation.py or mixtral or t5)",
     "lazy": "not (test_recurrence or test_every_hard_attention or test_a_recurrence)",
 }
 PLUGIN = """
@@ -91,10 +91,19 @@ def test_another_distributions_backend_is_judged_cell_by_cell(tmp_path):
     assert [outcomes[cell] for cell in cells] == ["failed", "unsupported", "not run"]
 
 
-def test_a_run_whose_own_backend_refuses_everything_fails(tmp_path):
+@pytest.mark.parametrize(
+    ("refuses", "status"),
+    [
+        (lambda cell: True, 1),
+        (lambda cell: cell.subject == "attention", 1),
+        (lambda cell: cell.dtype == "float16", 0),
+    ],
+    ids=["everything", "an operation", "a dtype"],
+)
+def test_a_run_fails_if_its_own_backend_refuses_a_whole_operation(refuses, status, tmp_path):
     recorder, session = Recorder(tmp_path), types.SimpleNamespace(exitstatus=0)
     for name, cell in recorder.cells.items():
-        refused = cell.backend == devices.current().own_backend
+        refused = cell.backend == devices.current().own_backend and refuses(cell)
         recorder.cells[name] = cell._replace(outcome="unsupported" if refused else "passed")
     recorder.pytest_sessionfinish(session)
-    assert session.exitstatus == 1
+    assert session.exitstatus == status

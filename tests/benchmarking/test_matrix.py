@@ -63,5 +63,11 @@ def test_a_files_words_stay_text_in_the_docs():
     assert html.count("&lt;b&gt;a&lt;/b&gt; | [b](c) *d* _e_ `f` # g") == 6
 
 
+@pytest.mark.parametrize("reason", ["# a", "- a", "+ a", "2. a", "2) a", "---"])
+def test_a_reason_opens_no_block_in_the_docs(reason):
+    cell = matrix.Cell("wkv4", "mine", "float32", "state", "unsupported", reason)
+    assert f"<li>{reason}</li>" in MarkdownIt().render(table.markdown([MatrixRun("cpu", (cell,))]))
+
+
 def test_the_docs_show_the_recorded_results():
     assert table.PAGE.read_text(encoding="utf-8") == table.current_page(), "run make matrix-table"

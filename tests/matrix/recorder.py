@@ -6,12 +6,13 @@ from importlib import metadata
 import pytest
 import torch
 
+from optimum.attune.backends import registry
 from optimum.attune.backends.devices import defers_work
 from optimum.attune.benchmarking.matrix import FAILED, NOT_RUN, PASSED, UNSUPPORTED, MatrixRun, save_matrix
 from optimum.attune.benchmarking.results import file_name_part
 from perf import store
 from tests import devices
-from tests.matrix.cells import model_cells, name_of, operation_cells
+from tests.matrix.cells import OPERATIONS, model_cells, name_of, operation_cells
 
 REFUSED = "unsupported: "
 
@@ -25,6 +26,18 @@ def _commit():
     except store.GitError:
         return {}
     return {"commit": found["commit"], "dirty": found.get("dirty", False)}
+
+
+def _refusals(cells, backend):
+    """Where skipped cells would make a broken backend look sound, as when only FusedSDPA fails to load."""
+    own = [cell for cell in cells if cell.backend == backend]
+    ran = [cell for cell in own if cell.outcome != NOT_RUN]
+    if ran and all(cell.outcome == UNSUPPORTED for cell in ran):
+        return [f"every cell: {ran[0].reason}"]
+    implemented = [name for name in OPERATIONS if hasattr(registry.all_backends()[backend], name)]
+    groups = [[cell for cell in own if cell.subject == name] for name in implemented]
+    refused = [group[0] for group in groups if group and all(cell.outcome == UNSUPPORTED for cell in group)]
+    return [f"every cell of {cell.subject}: {cell.reason}" for cell in refused]
 
 
 class Recorder:
@@ -53,9 +66,8 @@ class Recorder:
         setup, cells = devices.current(), tuple(self.cells.values())
         if all(cell.outcome == NOT_RUN for cell in cells):
             return
-        own = [cell for cell in cells if cell.backend == setup.own_backend and cell.outcome != NOT_RUN]
-        if own and all(cell.outcome == UNSUPPORTED for cell in own):
-            self.messages.append(f"FAILED: backend {setup.own_backend!r} refused every cell: {own[0].reason}")
+        for refusal in _refusals(cells, setup.own_backend):
+            self.messages.append(f"FAILED: backend {setup.own_backend!r} refused {refusal}")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
         facts = store.describe_setup(setup.device, torch.get_num_threads())

@@ -15,7 +15,8 @@ _WORDS = {ON_HARDWARE: "**hardware**", IN_SIMULATION: "simulation"}
 
 def _text(words):
     """A file's words must not become markup."""
-    return re.sub(r"([\\`*\[\]<>|&~]|\b_|_\b)", r"\\\1", " ".join(words.split()))
+    inline = re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(words.split()))
+    return re.sub(r"^(\d*)([-+#.)])", r"\1\\\2", inline)  # At the start of a note, these open a block.
 
 
 def _entry(entry, notes):
