@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,8 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     monkeypatch.delenv("ATTUNE_BACKEND", raising=False)
     torch.manual_seed(0)
+    if state := sys.modules.get("accelerate.state"):  # The first Accelerator or Trainer fixes it for the process.
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="session")

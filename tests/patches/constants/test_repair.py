@@ -290,9 +290,10 @@ def test_data_parallel_gives_each_replica_its_constants(name, monkeypatch):
 
 @with_scalars
 def test_compiles_to_one_graph(name):
-    stock, model = stock_and_repaired(name)
+    """Stock is compiled too: transformers then gives SDPA a mask and repeated heads, which rounds differently."""
     torch.compiler.reset()
-    assert_repaired(torch.compile(model, fullgraph=True, backend="eager"), stock)
+    stock, model = (torch.compile(it, fullgraph=True, backend="eager") for it in stock_and_repaired(name))
+    assert_repaired(model, stock)
 
 
 class ListsItsBuffers(NormFactorModel):

@@ -204,13 +204,10 @@ def test_offloaded_weights(patch_first):
 
 def test_accelerates_mixed_precision_wraps_and_unwraps():
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-    try:
-        model = accelerator.prepare(patched_model())
-        assert all(entry.applied for entry in attune.patch(model).entries)
-        assert_skips_padding(model, tolerance=0.1)
-        assert_skips_padding(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    model = accelerator.prepare(patched_model())
+    assert all(entry.applied for entry in attune.patch(model).entries)
+    assert_skips_padding(model, tolerance=0.1)
+    assert_skips_padding(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
 
 def wrapped(function):
