@@ -9,7 +9,7 @@ import torch
 from optimum import attune
 
 from . import peers
-from .base import Call, Case, Rival
+from .base import Case, Rival, without_handover
 from .problem import Problem, Shape
 
 Way = Callable[[Problem], peers.Attend]
@@ -78,29 +78,15 @@ def _both_passes(
     yield case(f"{title} forward", rivals=partial(rivals, shape, ways, False))
 
 
-def _without_handover(shape: Shape, ways: dict[str, Way], device: torch.device) -> dict[str, Rival]:
-    """Backward on the calling thread. A model hands over to autograd's GPU thread once a step, not once a layer."""
-
-    def prepare(rival: Rival) -> Call:
-        call = rival.prepare()
-
-        def on_this_thread() -> object:
-            with torch.autograd.set_multithreading_enabled(False):
-                return call()
-
-        return on_this_thread
-
-    usual = rivals(shape, ways, True, device)
-    return {name: Rival(rival.role, partial(prepare, rival), rival.verify) for name, rival in usual.items()}
-
-
 def _cases() -> Iterator[Case]:
     for shape in GPU_SHAPES:
         for layout, ways in GPU_PEERS.items():
             gated, compiled = ("automatic", "triton"), ("triton", "FlexAttention")
             yield from _both_passes(layout, replace(shape, layout=layout), ways, "cuda", gated, compiled)
     # The shortest case: its kernels take less time than that handover.
-    short = partial(_without_handover, replace(GPU_SHAPES[1], layout="packed"), GPU_PEERS["packed"])
+    short = partial(
+        without_handover, partial(rivals, replace(GPU_SHAPES[1], layout="packed"), GPU_PEERS["packed"], True)
+    )
     yield Case(
         "attention", "packed B16 T1024 D64 forward+backward, no handover", "cuda", short, timing={"seconds": 1.0}
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,21 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.suite} {self.title}"
+
+
+def without_handover(rivals: Callable[[torch.device], dict[str, Rival]], device: torch.device) -> dict[str, Rival]:
+    """Backward on the calling thread. A model hands over to autograd's GPU thread once a step, not once a layer."""
+
+    def prepare(rival: Rival) -> Call:
+        call = rival.prepare()
+
+        def on_this_thread() -> object:
+            with torch.autograd.set_multithreading_enabled(False):
+                return call()
+
+        return on_this_thread
+
+    return {name: Rival(rival.role, partial(prepare, rival), rival.verify) for name, rival in rivals(device).items()}
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

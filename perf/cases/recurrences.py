@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import recurrence_peers as peers
-from .base import Case, Rival
+from .base import Case, Rival, without_handover
 from .recurrence_problem import Problem, Recur, Shape, kernel_time, ours
 
 Way = Callable[[str, Sequence[Tensor]], Recur]
@@ -75,6 +75,9 @@ def _cases() -> Iterator[Case]:
     for shape in GPU_SHAPES:
         yield from _both_passes(shape, {peers.FLA: peers.fla}, "cuda")
     yield from _both_passes(replace(GPU_SHAPES[2], hard_gates=True), {}, "cuda")
+    for shape in GPU_SHAPES[4:6]:  # Their kernels take less time than that handover can.
+        build = partial(without_handover, partial(rivals, shape, {peers.FLA: peers.fla}, True))
+        yield Case("recurrence", f"{shape} forward+backward, no handover", "cuda", build, timing={"seconds": 0.5})
     # Apart, since so slow a rival leaves the others one call to a sample.
     for passes, backward in (("forward+backward", True), ("forward", False)):
         build = partial(rivals, GPU_SHAPES[-1], TRANSFORMERS, backward)
