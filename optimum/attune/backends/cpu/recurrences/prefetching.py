@@ -4,7 +4,7 @@ Asking for a whole tile at once stalls as reading it would. So addresses wait in
 they go. None of this changes a result, and an address outside an array is harmless.
 """
 
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 from llvmlite import ir
@@ -33,6 +33,7 @@ def _prefetch(typing: Any, address: Any) -> Any:
 
 
 @inlined
+@no_type_check
 def prefetch(matrix, row, column):
     _prefetch(np.intp(matrix.ctypes.data) + row * matrix.strides[0] + column * matrix.strides[1])
 
@@ -42,6 +43,7 @@ def new_queue() -> np.ndarray:
 
 
 @helper
+@no_type_check
 def expect(queue, x, place):
     """`place` is the first row, the number of rows and the head in `x` `[rows, heads, columns]`."""
     first, count, head = place
@@ -54,6 +56,7 @@ def expect(queue, x, place):
 
 
 @inlined
+@no_type_check
 def ask_for_next(queue):
     asked = queue[_ASKED]
     if asked < queue[_ADDED]:
