@@ -36,6 +36,10 @@ def automatic(operation: str, inputs: Sequence[Tensor]) -> Recur:
     return lambda: ours(operation, inputs)[0]
 
 
+def portable(operation: str, inputs: Sequence[Tensor]) -> Recur:
+    return lambda: ours(operation, inputs, backend="portable")[0]
+
+
 def _rival(role: str, way: Way, problem: Problem, backward: bool) -> Rival:
     operation = problem.shape.operation
 
@@ -53,6 +57,7 @@ def rivals(shape: Shape, peer_ways: dict[str, Way], backward: bool, device: torc
     problem = Problem(shape, device)
     return {
         "automatic": _rival("ours", automatic, problem, backward),
+        **({"portable": _rival("ours", portable, problem, backward)} if device.type == "cpu" else {}),
         **{name: _rival("peer", way, problem, backward) for name, way in peer_ways.items()},
     }
 
