@@ -14,7 +14,7 @@ from optimum.attune.backends.meters import meter_for
 
 from .cases import cases_for
 
-CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR")
 LIMIT_SECONDS = 180
 SPARE_CORES = max(1, (os.cpu_count() or 1) - 2)
 

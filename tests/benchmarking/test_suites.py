@@ -71,7 +71,7 @@ def test_every_recurrence_rival_agrees(shape):
     toy = toy_recurrence(shape)
     outcome = run_once(partial(recurrences.rivals, toy, recurrences.CPU_ROWS[shape], True))
     assert outcome.failed == {}
-    assert [row.role for row in outcome.benchmarks] == ["ours", "peer"]
+    assert [row.role for row in outcome.benchmarks] == ["ours", "ours", "peer"]
     for row in outcome.benchmarks:
         assert row.facts.pop("saved_over_inputs") >= 1
         assert len(row.facts) == 1 + len(recurrence_problem.INPUT_NAMES[shape.operation])
