@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import recurrence_peers as peers
-from .base import Case, Rival
+from .base import Case, Rival, without_handover
 from .recurrence_problem import Problem, Recur, Shape, kernel_time, ours
 
 Way = Callable[[str, Sequence[Tensor]], Recur]
@@ -36,6 +36,10 @@ def automatic(operation: str, inputs: Sequence[Tensor]) -> Recur:
     return lambda: ours(operation, inputs)[0]
 
 
+def portable(operation: str, inputs: Sequence[Tensor]) -> Recur:
+    return lambda: ours(operation, inputs, backend="portable")[0]
+
+
 def _rival(role: str, way: Way, problem: Problem, backward: bool) -> Rival:
     operation = problem.shape.operation
 
@@ -53,6 +57,7 @@ def rivals(shape: Shape, peer_ways: dict[str, Way], backward: bool, device: torc
     problem = Problem(shape, device)
     return {
         "automatic": _rival("ours", automatic, problem, backward),
+        **({"portable": _rival("ours", portable, problem, backward)} if device.type == "cpu" else {}),
         **{name: _rival("peer", way, problem, backward) for name, way in peer_ways.items()},
     }
 
@@ -75,6 +80,9 @@ def _cases() -> Iterator[Case]:
     for shape in GPU_SHAPES:
         yield from _both_passes(shape, {peers.FLA: peers.fla}, "cuda")
     yield from _both_passes(replace(GPU_SHAPES[2], hard_gates=True), {}, "cuda")
+    for shape in GPU_SHAPES[4:6]:  # Their kernels take less time than that handover can.
+        build = partial(without_handover, partial(rivals, shape, {peers.FLA: peers.fla}, True))
+        yield Case("recurrence", f"{shape} forward+backward, no handover", "cuda", build, timing={"seconds": 0.5})
     # Apart, since so slow a rival leaves the others one call to a sample.
     for passes, backward in (("forward+backward", True), ("forward", False)):
         build = partial(rivals, GPU_SHAPES[-1], TRANSFORMERS, backward)
