@@ -1,7 +1,6 @@
 """Launches wkv4's kernels."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,19 +8,20 @@ from torch import Tensor
 
 from ...recurrence_kernels import Recurrence, Tensors
 from .launch import boundaries, card, ceil_div, dense, kept_slots, launch, slot_count
-from .wkv4_backward import wkv4_gradient_kernel, wkv4_gradient_sums_kernel
-from .wkv4_forward import wkv4_output_kernel, wkv4_sums_kernel
+from .wkv4_backward import wkv4_gradient_ends_kernel, wkv4_gradient_kernel, wkv4_gradient_sums_kernel
+from .wkv4_forward import wkv4_output_kernel, wkv4_starts_kernel, wkv4_sums_kernel
 
 TILE = 16  # Tokens between the states that are kept: these add 3/16 to half-precision keys and values.
-SHORTEST_SEGMENT, USUAL_SEGMENT = 64, 128
+SHORTEST_SEGMENT, LONGEST_SEGMENT = 64, 128
 CHANNELS_PER_MULTIPROCESSOR = 1024  # Segments shrink until the card has this much work at once.
-# By kernel: channels in a program, its warps, and the tokens that it asks memory for at once.
+# By kernel: channels in a program, its warps, and the tokens or segments that it asks memory for at once.
 TILINGS = {
     "sums": (256, 4, TILE),
     "output": (256, 4, TILE),
     "step": (256, 4, 1),
     "gradient_sums": (256, 4, TILE),
     "gradient": (128, 4, TILE),
+    "join": (32, 1, 16),
 }
 _ABSENT = (None, None, None)
 
@@ -31,20 +31,20 @@ class Spec(NamedTuple):
     block_c: int
     warps: int
     tile: int
+    final_gradient: bool
     stages: int = 1
 
 
 @functools.cache
-def _plan(kernel: str, channels: int) -> tuple[Spec, int]:
+def _plan(kernel: str, channels: int, final_gradient: bool = False) -> tuple[Spec, int]:
     """A kernel's constants, and its programs for each slot."""
-    spec = Spec(channels, *TILINGS[kernel])
+    spec = Spec(channels, *TILINGS[kernel], final_gradient)
     return spec, ceil_div(channels, spec.block_c)
 
 
 def _segment(k: Tensor) -> int:
     filling = k.numel() // (card(k.device).multiprocessors * CHANNELS_PER_MULTIPROCESSOR)
-    joining = 2 * math.isqrt(k.shape[1])  # A program joins every segment before its own, so those must be few.
-    return max(min(filling, USUAL_SEGMENT), SHORTEST_SEGMENT, joining) // TILE * TILE
+    return min(max(filling // TILE * TILE, SHORTEST_SEGMENT), LONGEST_SEGMENT)
 
 
 def _records(k: Tensor, count: int, parts: int) -> Tensor:
@@ -69,6 +69,8 @@ def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
     if tokens > segment:
         spec, blocks = _plan("sums", channels)
         launch(wkv4_sums_kernel, slots * blocks, spec, (k, v, w, segments, *layout), *sizes)
+        spec, blocks = _plan("join", channels)
+        launch(wkv4_starts_kernel, call.sequences * blocks, spec, (segments, *state, layout[1]), tokens, segment)
 
     out = call.empty_out()
     final = call.empty_state() if call.output_final_state else ()
@@ -80,19 +82,21 @@ def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
 
 
 def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
-    shared = tuple(map(dense, (*call.inputs, d_out, *kept)))
-    k = shared[0]
+    k, _, w, u, *_ = shared = tuple(map(dense, (*call.inputs, d_out, *kept)))
     _, tokens, channels = k.shape
     d_end, layout = tuple(map(dense, d_final)) or _ABSENT, _layout(call)
     segment = _segment(k)
     slots, sizes = slot_count(call, segment), (call.sequences, tokens, segment)
-    shared += (_records(k, slots, 8), k.new_empty(channels, dtype=torch.int32))
+    segments = _records(k, slots, 6)
     spec, blocks = _plan("gradient_sums", channels)
-    launch(wkv4_gradient_sums_kernel, slots * blocks, spec, (*shared, *d_end, *layout), *sizes)
+    launch(wkv4_gradient_sums_kernel, slots * blocks, spec, (*shared, segments, *d_end, *layout), *sizes)
+    spec, blocks = _plan("join", channels)
+    launch(wkv4_gradient_ends_kernel, call.sequences * blocks, spec, (segments, *d_end[:2], layout[1]), tokens, segment)
 
-    gradients = tuple([torch.empty_like(x, memory_format=torch.contiguous_format) for x in shared[:4]])
+    d_k, d_v, shares = call.empty_out(), call.empty_out(), _records(k, slots, 2)
     d_state = call.empty_state() if call.state else ()
-    spec, blocks = _plan("gradient", channels)
-    tensors = (*shared, *d_end[:2], *gradients, *(d_state or _ABSENT), *layout)
+    spec, blocks = _plan("gradient", channels, bool(d_final))
+    tensors = (*shared, segments, d_k, d_v, shares, *(d_state or _ABSENT), *layout)
     launch(wkv4_gradient_kernel, slots * blocks, spec, tensors, *sizes)
-    return gradients + d_state
+    d_w, d_u = shares.sum(dim=0)
+    return d_k, d_v, d_w.to(w.dtype, copy=True), d_u.to(u.dtype, copy=True), *d_state

@@ -1,46 +1,30 @@
-"""wkv4's backward pass, in the forward's segments: sum each, then walk each back from the joined sums after it.
+"""wkv4's backward pass, in the forward's segments: sum each, join the sums backwards, then walk each segment back.
 
 The gradients of a state's two sums are scaled by exp(top), which makes their recurrence linear and bounded. The final
 top is a result too: what reaches it goes to the one key that set it, and to the decay once for each later token.
 
-SEGMENTS is float32 [slots, 8, C]. A record holds:
-  0, 1  the segment's own gradient of the sums at its start
-  2     1 if a key of the segment set the top
+SEGMENTS is float32 [slots, 6, C]. A record holds, before and after the joining:
+  0, 1  the segment's own gradient of the sums at its start; the whole gradient of the sums after it
+  2     1 if no key of the segment set the top; the gradient of the top after it
   3     the logarithm of the factor that takes a gradient from after the segment to its start
   4     the top by which the state after the segment is scaled
   5     the gradient of the final top, in a sequence's last segment
-  6, 7  the segment's share of the gradients of w and u
-ARRIVED is int32 [C]. At a block's first channel it counts the slots whose shares are written.
 """
 
-import triton
 import triton.language as tl
 
 from ..launching import kernel
-from .slots import exp, find_slot, first_slot, when
-from .wkv4_steps import (
-    RECORDS_AT_ONCE,
-    advance,
-    average,
-    lead_of,
-    load_parts,
-    load_records,
-    load_tile,
-    place,
-    real_tokens,
-    store_parts,
-)
+from .slots import exp, find_slot, first_slot, sequence_span, when
+from .wkv4_steps import advance, average, lead_of, load_parts, load_tile, place, real_tokens, store_parts
 
 
 @kernel
 def wkv4_gradient_sums_kernel(
-    K, V, W, U, D_OUT, CHECKPOINTS, SEGMENTS, ARRIVED, D_NUMERATOR, D_DENOMINATOR, D_TOP, p_key_mask, p_cu_seqlens,
+    K, V, W, U, D_OUT, CHECKPOINTS, SEGMENTS, D_NUMERATOR, D_DENOMINATOR, D_TOP, p_key_mask, p_cu_seqlens,
     sequences: tl.int32, tokens: tl.int32, segment: tl.int32, SPEC: tl.constexpr,
 ):  # fmt: skip
     i_slot, i_c, m_c = place(SPEC)
     i_sequence, start, length, i_segment = find_slot(p_cu_seqlens, sequences, tokens, i_slot, segment)
-    if i_slot == 0:
-        tl.store(ARRIVED + i_c, 0, mask=m_c)
     if i_segment * segment < tl.maximum(length, 1):
         b_w = tl.load(W + i_c, mask=m_c, other=0.0).to(tl.float32)
         b_u = tl.load(U + i_c, mask=m_c, other=0.0).to(tl.float32)
@@ -81,68 +65,54 @@ def wkv4_gradient_sums_kernel(
             b_d_top -= state[1] * tl.load(D_DENOMINATOR + i_state, mask=m_c, other=0.0)
         # Not from `b_factor`, whose roundings all lean one way and would add up over a long sequence.
         b_log = b_first_top - b_next_top + count * tl.where(count > 0, b_w, 0.0)
-        record = (b_d_numerator, b_d_denominator, (b_most_present >= 1.0).to(tl.float32), b_log, b_next_top, b_d_top)
-        store_parts(SEGMENTS + i_slot.to(tl.int64) * 8 * SPEC.channels + i_c, record, m_c, SPEC)
+        record = (b_d_numerator, b_d_denominator, (b_most_present < 1.0).to(tl.float32), b_log, b_next_top, b_d_top)
+        store_parts(SEGMENTS + i_slot.to(tl.int64) * 6 * SPEC.channels + i_c, record, m_c, SPEC)
 
 
-@triton.jit
-def _before_segments(b_d_numerator, b_d_denominator, p_last, segments, m_c, SPEC: tl.constexpr):
-    """Take the final state's gradients back over a sequence's last `segments`."""
-    b_d_top = tl.load(p_last + 5 * SPEC.channels, mask=m_c, other=0.0)
-    for i_first in range(0, segments, RECORDS_AT_ONCE):
-        records = load_records(p_last, -8, segments - i_first, m_c, SPEC)
-        for i_s in tl.static_range(RECORDS_AT_ONCE):
+@kernel
+def wkv4_gradient_ends_kernel(
+    SEGMENTS, D_NUMERATOR, D_DENOMINATOR, p_cu_seqlens, tokens: tl.int32, segment: tl.int32, SPEC: tl.constexpr
+):
+    i_sequence, i_c, m_c = place(SPEC)
+    start, length = sequence_span(p_cu_seqlens, tokens, i_sequence)
+    segments = tl.cdiv(tl.maximum(length, 1), segment)
+    i_last = first_slot(p_cu_seqlens, tokens, i_sequence, start, segment) + segments - 1
+    p_records = SEGMENTS + i_last * 6 * SPEC.channels + i_c
+    b_d_top = tl.load(p_records + 5 * SPEC.channels, mask=m_c, other=0.0)
+    b_d_numerator, b_d_denominator = tl.zeros_like(b_d_top), tl.zeros_like(b_d_top)
+    if D_NUMERATOR is not None:
+        i_state = i_sequence.to(tl.int64) * SPEC.channels + i_c
+        b_d_numerator = tl.load(D_NUMERATOR + i_state, mask=m_c, other=0.0)
+        b_d_denominator = tl.load(D_DENOMINATOR + i_state, mask=m_c, other=0.0)
+    for i_first in range(0, segments, SPEC.tile):
+        records = ()
+        for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
+            records += (load_parts(p_records - i_s * 6 * SPEC.channels, when(i_first + i_s < segments, m_c), 4, SPEC),)
+        for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
+            after = (b_d_numerator, b_d_denominator, b_d_top)
+            store_parts(p_records - i_s * 6 * SPEC.channels, after, when(i_first + i_s < segments, m_c), SPEC)
             b_factor = exp(records[i_s][3])
             b_d_numerator = records[i_s][0] + b_factor * b_d_numerator
             b_d_denominator = records[i_s][1] + b_factor * b_d_denominator
-            b_d_top *= 1.0 - records[i_s][2]
-        p_last -= RECORDS_AT_ONCE * 8 * SPEC.channels
-    return b_d_numerator, b_d_denominator, b_d_top
-
-
-@triton.jit
-def _sum_shares(SEGMENTS, ARRIVED, D_W, D_U, i_c, m_c, SPEC: tl.constexpr):
-    """The last program of a block of channels adds them up, in a fixed order. That spares the host four launches."""
-    blocks = tl.cdiv(SPEC.channels, SPEC.block_c)
-    slots = tl.num_programs(0) // blocks
-    tl.debug_barrier()
-    if tl.atomic_add(ARRIVED + tl.program_id(0) % blocks * SPEC.block_c, 1, sem="acq_rel") == slots - 1:
-        b_d_w, b_d_u = tl.full([16, SPEC.block_c], 0.0, tl.float32), tl.full([16, SPEC.block_c], 0.0, tl.float32)
-        for i_first in range(0, slots, 16):
-            i_slots = i_first + tl.arange(0, 16)[:, None]
-            p_shares = SEGMENTS + (i_slots.to(tl.int64) * 8 + 6) * SPEC.channels + i_c[None, :]
-            m_shares = (i_slots < slots) & m_c[None, :]
-            b_d_w += tl.load(p_shares, mask=m_shares, other=0.0, cache_modifier=".cg")
-            b_d_u += tl.load(p_shares + SPEC.channels, mask=m_shares, other=0.0, cache_modifier=".cg")
-        tl.store(D_W + i_c, tl.sum(b_d_w, 0), mask=m_c)
-        tl.store(D_U + i_c, tl.sum(b_d_u, 0), mask=m_c)
+            b_d_top *= records[i_s][2]
+        p_records -= SPEC.tile * 6 * SPEC.channels
 
 
 @kernel
 def wkv4_gradient_kernel(
-    K, V, W, U, D_OUT, CHECKPOINTS, SEGMENTS, ARRIVED, D_FINAL_NUMERATOR, D_FINAL_DENOMINATOR, D_K, D_V, D_W, D_U,
-    D_NUMERATOR, D_DENOMINATOR, D_TOP, p_key_mask, p_cu_seqlens, sequences: tl.int32, tokens: tl.int32,
-    segment: tl.int32, SPEC: tl.constexpr,
+    K, V, W, U, D_OUT, CHECKPOINTS, SEGMENTS, D_K, D_V, D_W_AND_U, D_NUMERATOR, D_DENOMINATOR, D_TOP, p_key_mask,
+    p_cu_seqlens, sequences: tl.int32, tokens: tl.int32, segment: tl.int32, SPEC: tl.constexpr,
 ):  # fmt: skip
+    """D_W_AND_U: float32 [slots, 2, C], each segment's share. The state's gradients are those of the initial one."""
     i_slot, i_c, m_c = place(SPEC)
     i_sequence, start, length, i_segment = find_slot(p_cu_seqlens, sequences, tokens, i_slot, segment)
     b_w = tl.load(W + i_c, mask=m_c, other=0.0).to(tl.float32)
     b_u = tl.load(U + i_c, mask=m_c, other=0.0).to(tl.float32)
     b_d_w, b_d_u = tl.zeros_like(b_w), tl.zeros_like(b_w)
     walked = tl.minimum(segment, tl.maximum(length, 1) - i_segment * segment)
-    p_record = SEGMENTS + i_slot.to(tl.int64) * 8 * SPEC.channels + i_c
     if walked > 0:
-        i_state = i_sequence * SPEC.channels + i_c
-        b_d_numerator, b_d_denominator = tl.zeros_like(b_w), tl.zeros_like(b_w)
-        if D_FINAL_NUMERATOR is not None:
-            b_d_numerator = tl.load(D_FINAL_NUMERATOR + i_state, mask=m_c, other=0.0)
-            b_d_denominator = tl.load(D_FINAL_DENOMINATOR + i_state, mask=m_c, other=0.0)
-        later = tl.cdiv(tl.maximum(length, 1), segment) - 1 - i_segment
-        p_last = p_record + later.to(tl.int64) * 8 * SPEC.channels
-        b_d_numerator, b_d_denominator, b_d_top = _before_segments(
-            b_d_numerator, b_d_denominator, p_last, later, m_c, SPEC
-        )
-        b_next_top = tl.load(p_record + 4 * SPEC.channels, mask=m_c, other=0.0)
+        p_record = SEGMENTS + i_slot.to(tl.int64) * 6 * SPEC.channels + i_c
+        b_d_numerator, b_d_denominator, b_d_top, _, b_next_top = load_parts(p_record, m_c, 5, SPEC)
         i_first_tile = first_slot(p_cu_seqlens, tokens, i_sequence, start, SPEC.tile)
         tiles = tl.cdiv(walked, SPEC.tile)
         for i_back in range(tiles):
@@ -183,7 +153,7 @@ def wkv4_gradient_kernel(
                 b_own_d_k = b_own_d_v * (b_v - b_out)
                 b_d_u += b_own_d_k
                 b_d_k = b_own_d_k + b_present * (b_d_numerator * b_v + b_d_denominator)
-                if D_FINAL_NUMERATOR is not None:
+                if SPEC.final_gradient:
                     b_d_k += tl.where(b_present < 1.0, 0.0, b_d_top)
                     b_d_top = tl.where(b_present < 1.0, b_d_top, 0.0)
                     b_d_w += reals[i_t].to(tl.float32) * b_d_top
@@ -196,8 +166,8 @@ def wkv4_gradient_kernel(
         if D_TOP is not None:
             m_first = when(i_segment == 0, m_c)
             initial = load_parts(CHECKPOINTS + i_first_tile * 3 * SPEC.channels + i_c, m_first, 2, SPEC)
+            i_state = i_sequence * SPEC.channels + i_c
             tl.store(D_NUMERATOR + i_state, b_d_numerator, mask=m_first)
             tl.store(D_DENOMINATOR + i_state, b_d_denominator, mask=m_first)
             tl.store(D_TOP + i_state, b_d_top + b_d_numerator * initial[0] + b_d_denominator * initial[1], mask=m_first)
-    store_parts(p_record + 6 * SPEC.channels, (b_d_w, b_d_u), m_c, SPEC)
-    _sum_shares(SEGMENTS, ARRIVED, D_W, D_U, i_c, m_c, SPEC)
+    store_parts(D_W_AND_U + i_slot.to(tl.int64) * 2 * SPEC.channels + i_c, (b_d_w, b_d_u), m_c, SPEC)

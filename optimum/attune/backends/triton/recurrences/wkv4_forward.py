@@ -1,21 +1,19 @@
-"""wkv4's forward pass, parallel along time: sum each segment, then walk each from the joined sums before it.
+"""wkv4's forward pass, parallel along time: sum each segment, join the sums, then walk each segment from its start.
 
 K, V, OUT: [tokens, C]. SEGMENTS: float32 [slots, 4, C]. CHECKPOINTS: float32 [tiles, 3, C], the state before each tile.
 """
 
-import triton
 import triton.language as tl
 
 from ..launching import kernel
-from .slots import find_slot, first_slot, when
+from .slots import find_slot, first_slot, sequence_span, when
 from .wkv4_steps import (
-    RECORDS_AT_ONCE,
     advance,
     average,
     initial_state,
     join,
     lead_of,
-    load_records,
+    load_parts,
     load_tile,
     place,
     real_tokens,
@@ -49,16 +47,25 @@ def wkv4_sums_kernel(
         store_parts(SEGMENTS + i_slot.to(tl.int64) * 4 * SPEC.channels + i_c, record, m_c, SPEC)
 
 
-@triton.jit
-def _after_segments(state, p_records, segments, m_c, SPEC: tl.constexpr):
-    for i_first in range(0, segments, RECORDS_AT_ONCE):
-        records = load_records(p_records, 4, segments - i_first, m_c, SPEC)
-        for i_s in tl.static_range(RECORDS_AT_ONCE):
-            b_numerator, b_denominator, b_top, b_log = records[i_s]
-            b_top = tl.where(i_first + i_s < segments, b_top, float("-inf"))
-            state = join(state, b_log, (b_numerator, b_denominator, b_top), tl.maximum(state[2] + b_log, b_top))[0]
-        p_records += RECORDS_AT_ONCE * 4 * SPEC.channels
-    return state
+@kernel
+def wkv4_starts_kernel(
+    SEGMENTS, NUMERATOR, DENOMINATOR, TOP, p_cu_seqlens, tokens: tl.int32, segment: tl.int32, SPEC: tl.constexpr
+):
+    """Replaces each segment's own state with its sequence's state after it."""
+    i_sequence, i_c, m_c = place(SPEC)
+    start, length = sequence_span(p_cu_seqlens, tokens, i_sequence)
+    p_records = SEGMENTS + first_slot(p_cu_seqlens, tokens, i_sequence, start, segment) * 4 * SPEC.channels + i_c
+    state = initial_state(NUMERATOR, DENOMINATOR, TOP, i_sequence.to(tl.int64) * SPEC.channels + i_c, m_c)
+    summed = tl.cdiv(length, segment) - 1
+    for i_first in range(0, summed, SPEC.tile):
+        records = ()
+        for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
+            records += (load_parts(p_records + i_s * 4 * SPEC.channels, when(i_first + i_s < summed, m_c), 4, SPEC),)
+        for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
+            record = records[i_s]
+            state = join(state, record[3], record, tl.maximum(state[2] + record[3], record[2]))[0]
+            store_parts(p_records + i_s * 4 * SPEC.channels, state, when(i_first + i_s < summed, m_c), SPEC)
+        p_records += SPEC.tile * 4 * SPEC.channels
 
 
 @kernel
@@ -73,9 +80,10 @@ def wkv4_output_kernel(
         b_w = tl.load(W + i_c, mask=m_c, other=0.0).to(tl.float32)
         b_u = tl.load(U + i_c, mask=m_c, other=0.0).to(tl.float32)
         i_state = i_sequence * SPEC.channels + i_c
-        state = initial_state(NUMERATOR, DENOMINATOR, TOP, i_state, m_c)
-        p_records = SEGMENTS + (i_slot - i_segment).to(tl.int64) * 4 * SPEC.channels + i_c
-        state = _after_segments(state, p_records, i_segment, m_c, SPEC)
+        if i_segment == 0:
+            state = initial_state(NUMERATOR, DENOMINATOR, TOP, i_state, m_c)
+        else:
+            state = load_parts(SEGMENTS + (i_slot.to(tl.int64) - 1) * 4 * SPEC.channels + i_c, m_c, 3, SPEC)
         i_first_tile = first_slot(p_cu_seqlens, tokens, i_sequence, start, SPEC.tile)
         for i_first in range(i_segment * segment, tl.minimum((i_segment + 1) * segment, walked), SPEC.tile):
             i_at = (start + i_first) * SPEC.channels + i_c

@@ -10,12 +10,11 @@ from ...recurrence_kernels import EMPTY_MAX
 from .slots import exp, when
 
 EMPTY_TOP = tl.constexpr(EMPTY_MAX)
-RECORDS_AT_ONCE = tl.constexpr(8)  # asked of memory before the first is used
 
 
 @triton.jit
 def place(SPEC: tl.constexpr):
-    """Return this program's (slot, channels, their mask)."""
+    """Return this program's (slot or sequence, channels, their mask)."""
     blocks = (SPEC.channels + SPEC.block_c - 1) // SPEC.block_c
     i_c = tl.program_id(0) % blocks * SPEC.block_c + tl.arange(0, SPEC.block_c)
     return tl.program_id(0) // blocks, i_c, (i_c < SPEC.channels) | (SPEC.channels % SPEC.block_c == 0)
@@ -26,17 +25,8 @@ def load_parts(p_first, m_c, PARTS: tl.constexpr, SPEC: tl.constexpr):
     """The rows of one [PARTS, C] record."""
     parts = ()
     for i_part in tl.static_range(PARTS):
-        parts += (tl.load(p_first + i_part * SPEC.channels, mask=m_c, other=0.0),)
+        parts += (tl.load(p_first + i_part * SPEC.channels, mask=m_c, other=1.0),)
     return parts
-
-
-@triton.jit
-def load_records(p_first, step, left, m_c, SPEC: tl.constexpr):
-    """The first four rows of records that lie `step` rows apart. Past the `left` that remain they are zeros."""
-    records = ()
-    for i_record in tl.static_range(RECORDS_AT_ONCE):
-        records += (load_parts(p_first + i_record * step * SPEC.channels, when(i_record < left, m_c), 4, SPEC),)
-    return records
 
 
 @triton.jit
