@@ -11,7 +11,7 @@ _RECURRENT = ("rwkv4", "wkv6", "gsa")
 class Entry:
     """One decision about one place in a model."""
 
-    patch: str  # "attention", "rwkv4", "wkv6", "gsa", "shapes" or "constant"
+    patch: str  # which row of the table: docs/patching.md lists the names
     path: str  # dotted name of the module or buffer; "" is the model itself
     applied: bool
     detail: str  # what was done, or why not

@@ -67,7 +67,7 @@ def patch(
     Args:
         model: Any `nn.Module`: a transformers model, a wrapper around one, or a module that holds several.
         backend: The backend that this model always uses. None keeps an earlier choice, or else chooses per call.
-        skip_padding: Run the layers on real tokens only. On by default. For each switch, None keeps an earlier choice.
+        skip_padding: Run the layers on real tokens only; by default where it pays. Any None keeps an earlier choice.
         fuse_layers: Fuse norms, rotary embeddings and gated activations. On by default.
         fuse_loss: In training, compute a causal language model's loss without its logits. Off by default.
         graph_decoding: Replay `generate`'s decoding step as a CUDA graph. On by default.

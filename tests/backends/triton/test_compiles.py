@@ -76,6 +76,8 @@ def _batches():
 def _in_a_compiling_process(*arguments):
     """Kernels defined for the interpreter cannot be compiled, so this runs apart."""
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    if arguments[0] != 90:  # Only Hopper's machine code is read, and optimising takes much of the time.
+        environment["DISABLE_PTXAS_OPT"] = "1"
     command = [sys.executable, "-m", "tests.backends.triton.ahead_of_time", *map(json.dumps, arguments)]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
