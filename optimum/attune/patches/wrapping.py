@@ -40,6 +40,12 @@ class _Wrapped:
 
 
 class _BoundWrapped(Bound):
+    def __getattr__(self, name: str) -> Any:
+        """As a bound method does."""
+        if name in ("__code__", "__name__", "__qualname__", "__defaults__", "__annotations__"):
+            return getattr(self.func.owner.forward, name)  # type: ignore[attr-defined]
+        raise AttributeError(name)
+
     @property
     def __signature__(self) -> inspect.Signature:
         """`generate` asks for every token, and working it out from a partial function is slow."""

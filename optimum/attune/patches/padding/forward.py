@@ -10,9 +10,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.masking_utils import create_bidirectional_mask
 
+from ...backends.registry import name_if_any, requested_name
 from ...ops._checks import is_transformed
 from ..attention.layout import Layout
 from ..attention.mask_builder import boundaries_at, can_read
+from ..attention.setting import SETTING as ATTENTION
 from . import survey
 from .families import is_encoder, objection
 from .heads import Reader, is_one_token, reader_of
@@ -123,6 +125,11 @@ def _packs(
         return False
     if _passed_cache(inputs) is not None or inputs.get("output_attentions", config.output_attentions):
         return False
+    returns_states = inputs.get("output_hidden_states", config.output_hidden_states)
+    if returns_states and torch.is_grad_enabled() and not setting.wanted:
+        return False  # Unpacked copies are not on the way to the loss, so they would get no gradient.
+    if not _takes_packed_rows(base, tokens):
+        return False
     if _checkpoints(base) and _makes_cache(base, inputs):
         return False  # Whether a cache comes back then depends on the version of transformers.
     token_types = inputs.get("token_type_ids")
@@ -134,6 +141,17 @@ def _packs(
     if (getattr(config, "sliding_window", None) or length) < length and survey.has_holes(real):
         return False
     return not (reader is not None and reader.reads_padding(real, found.evidence)) and not is_watched(base)
+
+
+def _takes_packed_rows(base: Any, tokens: Tensor) -> bool:
+    """A backend that is asked for by name runs or raises."""
+    name = requested_name(getattr(getattr(base, ATTENTION, None), "backend", None))
+    if name is None:
+        return True
+    config = base.config
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    call = ("attention", tokens.device, base.dtype, dim, dim)
+    return name_if_any(call, ("cu_seqlens",), name) is not None
 
 
 def _is_table(x: object, shapes: tuple[tuple[int, int], ...]) -> bool:

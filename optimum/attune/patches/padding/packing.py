@@ -24,7 +24,8 @@ class Packing:
         return rows.index_select(0, self.index.to(x.device))[None]
 
     def unpack(self, x: Tensor) -> Tensor:
-        rows = x.new_zeros(self.batch * self.length, *x.shape[2:])
+        # Padding repeats a real token: code that normalises each token before it masks would get NaN from zeros.
+        rows = x.detach()[0, :1].expand(self.batch * self.length, *x.shape[2:]).contiguous()
         return rows.index_copy_(0, self.index.to(x.device), x.squeeze(0)).unflatten(0, (self.batch, self.length))
 
 

@@ -37,10 +37,11 @@ def read(mask: Tensor | None, positions: Tensor | None, evidence: Tensor | None)
 def restarts(real: Any, positions: Any) -> Any:
     """Bool `[B, T - 1]`: whether each token after a row's first begins a further document. For arrays or tensors."""
     earlier, later = positions[:, :-1], positions[:, 1:]
+    at_zero = (later == 0) & positions.any()  # Positions that are all 0 are an ablation, not documents of one token.
     if real is None:
-        return (later == 0) | (later < earlier)
+        return at_zero | (later < earlier)
     # A fall across padding does not count: `generate` numbers on from a right-padded row's last, padded, position.
-    return real[:, 1:] & (real.cumsum(1)[:, :-1] > 0) & ((later == 0) | (real[:, :-1] & (later < earlier)))
+    return real[:, 1:] & (real.cumsum(1)[:, :-1] > 0) & (at_zero | (real[:, :-1] & (later < earlier)))
 
 
 def document_starts(found: Survey, splits_at_gaps: bool) -> np.ndarray:

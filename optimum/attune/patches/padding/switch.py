@@ -15,6 +15,7 @@ from .heads import head_forward
 from .setting import SETTING, Setting
 
 _REPLACED = "its forward is already replaced"
+_WRAPPERS = ("peft.", "torch.nn.parallel.", "torch.distributed.", "torch._dynamo.")
 
 
 def switch_padding(model: nn.Module, wanted: bool | None, rollback: ExitStack) -> list[Entry]:
@@ -65,12 +66,14 @@ def _switch(base: nn.Module, head: nn.Module | None, wanted: bool | None, rollba
 
 
 def _owner(modules: dict[str, nn.Module], path: str) -> nn.Module | None:
-    """The nearest transformers model around a module."""
+    """The nearest transformers model around a module, or else the nearest module that may be a head."""
+    around = []
     while path:
         path = path.rpartition(".")[0]
-        if isinstance(modules[path], PreTrainedModel):
-            return modules[path]
-    return None
+        around.append(modules[path])
+    models = [module for module in around if isinstance(module, PreTrainedModel)]
+    others = [module for module in around if not type(module).__module__.startswith(_WRAPPERS)]
+    return next(iter(models or others), None)
 
 
 def _parameters(module: nn.Module) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from ..wrapping import forward_in_place
 
@@ -36,6 +37,8 @@ _PER_TOKEN_CLASSES = (
 
 def is_watched(base: Any) -> bool:
     """Asked on every padded call, as hooks come and go. The token embedding is exempt: it runs before packing."""
+    if _has_any_global_hook():
+        return True
     embedding = base.get_input_embeddings()
     family = next(owner.__module__ for owner in type(base).__mro__ if owner.__module__.startswith("transformers."))
     queue = list(base._modules.values())
@@ -62,7 +65,7 @@ def _is_per_token(module_class: type, family: str) -> bool:
     source = next(owner for owner in module_class.__mro__ if "forward" in vars(owner))
     if source is nn.Module or source.__module__ == family or source.__module__.startswith(_PER_TOKEN):
         return True
-    return issubclass(module_class, _PER_TOKEN_CLASSES)
+    return source in _PER_TOKEN_CLASSES or source.__module__.startswith("bitsandbytes.")
 
 
 def _is_bystander(function: object) -> bool:
