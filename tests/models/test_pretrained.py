@@ -70,7 +70,7 @@ def test_logits_gradients_and_greedy_tokens_match_stock(loaded, side):
     with attention_calls() as calls:
         logits, gradients, tokens = outcome(model, *arguments)
 
-    assert any(call["key_mask"] is not None for call in calls)
+    assert any(call["key_mask"] is not None or call["cu_seqlens"] is not None for call in calls)
     assert relative_error(logits, stock_logits) < 1e-4
     errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(gradients, stock_gradients, strict=True)])
     assert errors.norm() / torch.stack([gradient.norm() for gradient in stock_gradients]).norm() < 1e-4

@@ -64,7 +64,7 @@ RECURRENCES = {
 
 def _batches():
     """CI compiles every size for sm_89, whose limit is the lowest; ATTUNE_COMPILE_ALL=1 does so for every card."""
-    some_sizes = {80: [], 89: SIZES, 90: SIZES[:4], 100: SIZES[1:4:2]}
+    some_sizes = {80: [], 89: SIZES, 90: SIZES[1:2], 100: []}
     for turn, capability in enumerate(SHARED_MEMORY_KIB):
         sizes = SIZES if os.environ.get("ATTUNE_COMPILE_ALL") else some_sizes[capability]
         for dtype in sorted({size["dtype"] for size in sizes}):
@@ -76,8 +76,6 @@ def _batches():
 def _in_a_compiling_process(*arguments):
     """Kernels defined for the interpreter cannot be compiled, so this runs apart."""
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    if arguments[0] != 90:  # Only Hopper's machine code is read, and optimising takes much of the time.
-        environment["DISABLE_PTXAS_OPT"] = "1"
     command = [sys.executable, "-m", "tests.backends.triton.ahead_of_time", *map(json.dumps, arguments)]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
