@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .rwkv4.binding import Bound, _function, _slot, assign, bind, is_stock, unbind
+from .binding import Bound, assign, bind, function_of, is_stock, slot_of, unbind
 
 # Called as wrapper(module, forward, *args, **kwargs), and goes on with forward(module, *args, **kwargs).
 Wrapper = Callable[..., Any]
@@ -67,8 +67,8 @@ def forward_in_place(module: nn.Module) -> object:
     """The function that stands in for the class's `forward` on this module, if one does."""
     if is_stock(module, "forward"):
         return None
-    held = vars(module)[_slot(module, "forward")]
-    return _function(held) or held
+    held = vars(module)[slot_of(module, "forward")]
+    return function_of(held) or held
 
 
 def is_wrapped(module: nn.Module, wrapper: Wrapper) -> bool:
@@ -81,7 +81,9 @@ def wrap(module: nn.Module, wrapper: Wrapper, rollback: ExitStack) -> None:
     owner, wrappers = (type(module), ()) if held is None else (held.owner, held.wrappers)
     if wrapper not in wrappers:
         bind(module, {}, rollback)  # for DataParallel
-        assign(module, _slot(module, "forward"), _BoundWrapped(_Wrapped(owner, (*wrappers, wrapper)), module), rollback)
+        assign(
+            module, slot_of(module, "forward"), _BoundWrapped(_Wrapped(owner, (*wrappers, wrapper)), module), rollback
+        )
 
 
 def unwrap(module: nn.Module, wrapper: Wrapper) -> None:
@@ -89,11 +91,11 @@ def unwrap(module: nn.Module, wrapper: Wrapper) -> None:
     if held is None or wrapper not in held.wrappers:
         return
     if others := tuple(other for other in held.wrappers if other is not wrapper):
-        vars(module)[_slot(module, "forward")] = _BoundWrapped(_Wrapped(held.owner, others), module)
+        vars(module)[slot_of(module, "forward")] = _BoundWrapped(_Wrapped(held.owner, others), module)
     else:
         unbind(module, {"forward": held})
 
 
 def _held(module: nn.Module) -> _Wrapped | None:
-    function = _function(vars(module).get(_slot(module, "forward")))
+    function = function_of(vars(module).get(slot_of(module, "forward")))
     return function if isinstance(function, _Wrapped) else None

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ...backends import graphs
+from ..binding import assign, bind, is_bound, is_stock, unbind
 from ..report import Entry
-from ..rwkv4.binding import assign, bind, is_bound, is_stock, unbind
 from .families import objection
 from .loop import generate
 from .recordings import SHELF, Shelf

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import DynamicCache, GenerationMixin
 
 from ..attention.setting import NAME
-from ..rwkv4.binding import is_stock
+from ..binding import is_stock
 from ..static.steps import is_recurrent
 
 _ONE_MASK = ("llama", "mistral", "gemma", "phi3", "gpt2")

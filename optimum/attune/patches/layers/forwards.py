@@ -16,7 +16,7 @@ from ...backends.registry import _open_blocks, requested_name
 from ...ops._checks import autocast_is_on
 from ...ops._layers import can_fuse_on, fusing_backend, glu, rms_norm
 from ..attention.replay import request_for
-from ..rwkv4.binding import bind, is_bound, unbind
+from ..binding import bind, is_bound, unbind
 from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, kind_of
 from .rewiring import redecorated, with_fused_rotary
 

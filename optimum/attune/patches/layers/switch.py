@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..binding import assign, bind, is_bound, is_stock, unbind
 from ..report import Entry
-from ..rwkv4.binding import assign, bind, is_bound, is_stock, unbind
 from . import forwards
 from .forwards import CHOICE, PART_FORWARDS, Choice
 from .known import LAYERS, MLPS, NORMS, Kind, activation_of, has_own_norm, kind_of

@@ -8,7 +8,7 @@ from torch.nn.modules import module as every_module
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ...ops._loss import linear_cross_entropy
-from ..rwkv4.binding import is_stock
+from ..binding import is_stock
 
 SETTING = "_attune_loss"  # the attribute that holds a model's Setting, while its loss is fused
 _HEAD_ONLY = ("labels", "logits_to_keep", "return_dict")

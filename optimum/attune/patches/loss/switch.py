@@ -9,8 +9,8 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
 from ...backends.registry import all_backends
+from ..binding import assign
 from ..report import Entry
-from ..rwkv4.binding import assign
 from ..wrapping import can_wrap, unwrap, wrap
 from .forward import SETTING, Setting, loss_forward, obstacle
 

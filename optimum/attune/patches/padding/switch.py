@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..binding import assign
 from ..report import Entry
-from ..rwkv4.binding import assign
 from ..wrapping import can_wrap, unwrap, wrap
 from . import families
 from .forward import base_forward

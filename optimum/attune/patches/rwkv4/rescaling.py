@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.models.rwkv.modeling_rwkv import RwkvModel
 
-from .binding import assign
+from ..binding import assign
 
 _OUTCOME = "_attune_rwkv4_rescaling"
 _RESTORED = "weights that transformers had divided were multiplied back"

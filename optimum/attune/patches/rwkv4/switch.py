@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from transformers.models.rwkv import modeling_rwkv as stock
 
+from ..binding import Methods, assign, bind, is_bound, is_stock, unbind
 from ..report import Entry
 from . import causal_lm, layers
-from .binding import Methods, assign, bind, is_bound, is_stock, unbind
 from .layers import BACKEND
 from .model import model_forward
 from .rescaling import forget_outcome, restore_weights

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...models.recurrent.causal_lm import CausalLM
 from ..attention.setting import NAME
-from ..rwkv4.binding import is_bound
+from ..binding import is_bound
 from ..rwkv4.causal_lm import reorder_state
 
 SMALLEST_BUCKET = 32

@@ -27,25 +27,25 @@ class Bound(functools.partial):
 
 def is_stock(module: nn.Module, name: str) -> bool:
     """Whether nothing on the instance stands in for the class's method."""
-    held = vars(module).get(_slot(module, name))
-    return held is None or _function(held) is getattr(type(module), name, held)
+    held = vars(module).get(slot_of(module, name))
+    return held is None or function_of(held) is getattr(type(module), name, held)
 
 
 def is_bound(module: nn.Module, name: str, function: Callable[..., Any]) -> bool:
-    return _function(vars(module).get(_slot(module, name))) is function
+    return function_of(vars(module).get(slot_of(module, name))) is function
 
 
 def bind(module: nn.Module, methods: Methods, rollback: ExitStack) -> None:
     """Replace those of `methods` that are still the class's."""
     for name, function in {**methods, _REPLICATE: _replicate}.items():
         if is_stock(module, name):
-            assign(module, _slot(module, name), Bound(function, module), rollback)
+            assign(module, slot_of(module, name), Bound(function, module), rollback)
 
 
 def unbind(module: nn.Module, methods: Methods) -> None:
     for name, function in {**methods, _REPLICATE: _replicate}.items():
         if is_bound(module, name, function):
-            slot = _slot(module, name)
+            slot = slot_of(module, name)
             del vars(module)[slot]
             if slot != name:
                 vars(module)[slot] = MethodType(getattr(type(module), name), module)
@@ -60,12 +60,12 @@ def assign(module: nn.Module, name: str, value: object, rollback: ExitStack) -> 
     fields[name] = value
 
 
-def _slot(module: nn.Module, name: str) -> str:
+def slot_of(module: nn.Module, name: str) -> str:
     """accelerate's device hooks take the place of `forward`, and call what they found there."""
     return "_old_forward" if name == "forward" and "_old_forward" in vars(module) else name
 
 
-def _function(method: object) -> object:
+def function_of(method: object) -> object:
     return getattr(method, "__func__", None)
 
 
