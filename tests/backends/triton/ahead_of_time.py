@@ -17,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 from optimum.attune.backends.attention_kernels import AttentionProblem
 from optimum.attune.backends.recurrence_kernels import Recurrence
+from optimum.attune.backends.triton import launching
 from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.launching import Card
 from optimum.attune.backends.triton.layers import glu, norm, rotary
-from optimum.attune.backends.triton.recurrences import launch
 from tests.backends.triton.descriptors import broken_descriptors
 from tests.ops.recurrences.cases import Case
 
@@ -54,9 +54,9 @@ def compiling(capability):
 
     triton.runtime.driver.set_active(_AbsentDriver(capability))
     plans.plan_for.cache_clear()
-    launch._launchers.clear()
+    launching._launchers.clear()
     stand_ins = {"Launcher": compiler, "card_of": lambda device: Card(capability, 132, 50 * 2**20)}
-    with mock.patch.multiple(plans, **stand_ins), mock.patch.multiple(launch, **stand_ins):
+    with mock.patch.multiple(plans, **stand_ins), mock.patch.multiple(launching, **stand_ins):
         yield kernels
 
 

@@ -1,5 +1,6 @@
 """How the project's kernels are declared and launched, whatever they compute."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from packaging.version import Version
+from torch import Tensor
 
 
 class Card(NamedTuple):
@@ -80,3 +82,39 @@ class Launcher:
                 compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
             else:
                 compiled[grid](*arguments, stream=stream)
+
+
+_launchers: dict[tuple[Any, ...], Launcher] = {}
+
+
+def launch(function: Any, programs: int, spec: Any, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
+    """Run a kernel whose parameters are tensors, then scalars, then a SPEC with `warps` and `stages`."""
+    device = tensors[0].device  # type: ignore[union-attr]
+    key = (function.fn, device, spec, *[None if x is None else x.dtype for x in tensors])
+    launcher = _launchers.get(key)
+    if launcher is None:
+        # Other cards hold the operands of a matrix product in registers too.
+        registers = getattr(spec, "registers", None) if card(device).capability == 90 else None
+        options = {"num_warps": spec.warps, "num_stages": spec.stages, "maxnreg": registers}
+        launcher = _launchers[key] = Launcher(function, device, **options)
+    launcher(programs, 1, *tensors, *scalars, spec)
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    return card_of(device)
+
+
+def dense(x: Tensor) -> Tensor:
+    """Contiguous and 16-byte aligned, as a layer's result is already."""
+    x = x.contiguous()
+    return x if x.data_ptr() % 16 == 0 else x.clone()
+
+
+def ceil_div(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def block_for(size: int, largest: int) -> int:
+    """A power of two that covers `size` if `largest` allows, and is wide enough for a matrix product."""
+    return max(16, min(largest, 1 << (size - 1).bit_length()))

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launching import kernel
-from ..recurrences.launch import ceil_div, dense, launch
+from ..launching import ceil_div, dense, kernel, launch
 from .results import empty_glu, empty_glu_gradients
 
 TILE = 1024

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launching import kernel
-from ..recurrences.launch import card, ceil_div, dense, launch
+from ..launching import card, ceil_div, dense, kernel, launch
 from .results import empty_norm
 
 TILE = 2048  # elements, unless one row is longer

@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launching import kernel
-from ..recurrences.launch import dense, launch
+from ..launching import dense, kernel, launch
 from .results import empty_rotary
 
 TILE = 2048  # elements of a half

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ...loss_chunks import Scoring
 from ..attention.scores import tanh
-from ..launching import kernel
-from ..recurrences.launch import block_for, ceil_div, launch
+from ..launching import block_for, ceil_div, kernel, launch
 
 MAX_BLOCK = 8192  # Two programs fit on a multiprocessor, so one computes while the other loads.
 

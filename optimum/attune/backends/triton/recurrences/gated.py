@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ...recurrence_kernels import Recurrence
-from ..launching import tf32_allowed
+from ..launching import card, ceil_div, launch, tf32_allowed
 from . import chunks, patterns
+from .calls import boundaries, kept_slots, slot_count
 from .gated_kernels import by_a_kernel, by_gated_kernel
-from .launch import boundaries, card, ceil_div, kept_slots, launch, slot_count
 from .plain_kernels import by_x_kernel, by_y_kernel
 from .specs import PatternSpec, chunk_spec, shape_of
 from .state_kernel import state_kernel

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...recurrence_kernels import Recurrence, Tensors
+from ..launching import dense, launch
+from .calls import is_step
 from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns, operand_dtype
-from .launch import dense, is_step, launch
 from .specs import MOST_STEP_SLOTS, step_spec
 from .step_kernels import gsa_step_kernel
 

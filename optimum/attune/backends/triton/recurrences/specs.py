@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .launch import block_for, ceil_div
+from ..launching import block_for, ceil_div
 
 
 class Shape(NamedTuple):

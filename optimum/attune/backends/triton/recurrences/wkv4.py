@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from ...recurrence_kernels import Recurrence, Tensors
-from .launch import boundaries, card, ceil_div, dense, kept_slots, launch, slot_count
-from .wkv4_backward import wkv4_gradient_ends_kernel, wkv4_gradient_kernel, wkv4_gradient_sums_kernel
+from ..launching import card, ceil_div, dense, launch
+from .calls import boundaries, kept_slots, slot_count
+from .wkv4_backward import (
+    wkv4_gradient_ends_kernel,
+    wkv4_gradient_kernel,
+    wkv4_gradient_sums_kernel,
+    wkv4_totals_kernel,
+)
 from .wkv4_forward import wkv4_output_kernel, wkv4_starts_kernel, wkv4_sums_kernel
 
 TILE = 16  # Tokens between the states that are kept: these add 3/16 to half-precision keys and values.
@@ -22,6 +28,7 @@ TILINGS = {
     "gradient_sums": (256, 4, TILE),
     "gradient": (128, 4, TILE),
     "join": (32, 1, 16),
+    "totals": (16, 4, 128),
 }
 _ABSENT = (None, None, None)
 
@@ -98,5 +105,7 @@ def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -
     spec, blocks = _plan("gradient", channels, bool(d_final))
     tensors = (*shared, segments, d_k, d_v, shares, *(d_state or _ABSENT), *layout)
     launch(wkv4_gradient_kernel, slots * blocks, spec, tensors, *sizes)
-    d_w, d_u = shares.sum(dim=0)
-    return d_k, d_v, d_w.to(w.dtype, copy=True), d_u.to(u.dtype, copy=True), *d_state
+    d_w, d_u = torch.empty_like(w), torch.empty_like(u)
+    spec, blocks = _plan("totals", channels)
+    launch(wkv4_totals_kernel, blocks, spec, (shares, d_w, d_u), slots)
+    return d_k, d_v, d_w, d_u, *d_state

@@ -171,3 +171,19 @@ def wkv4_gradient_kernel(
             tl.store(D_DENOMINATOR + i_state, b_d_denominator, mask=m_first)
             tl.store(D_TOP + i_state, b_d_top + b_d_numerator * initial[0] + b_d_denominator * initial[1], mask=m_first)
     store_parts(D_W_AND_U + i_slot.to(tl.int64) * 2 * SPEC.channels + i_c, (b_d_w, b_d_u), m_c, SPEC)
+
+
+@kernel
+def wkv4_totals_kernel(D_W_AND_U, D_W, D_U, slots: tl.int32, SPEC: tl.constexpr):
+    """Adds up the segments' shares, in a fixed order. As torch operations this would take the host four calls."""
+    _, i_c, m_c = place(SPEC)
+    i_rows = tl.arange(0, SPEC.tile)[:, None]
+    b_d_w = tl.zeros_like((i_rows + i_c[None, :]).to(tl.float32))  # [tile, channels]
+    b_d_u = tl.zeros_like(b_d_w)
+    for i_first in range(0, slots, SPEC.tile):
+        p_shares = D_W_AND_U + (i_first + i_rows).to(tl.int64) * 2 * SPEC.channels + i_c[None, :]
+        m_shares = (i_first + i_rows < slots) & m_c[None, :]
+        b_d_w += tl.load(p_shares, mask=m_shares, other=0.0)
+        b_d_u += tl.load(p_shares + SPEC.channels, mask=m_shares, other=0.0)
+    tl.store(D_W + i_c, tl.sum(b_d_w, axis=0), mask=m_c)
+    tl.store(D_U + i_c, tl.sum(b_d_u, axis=0), mask=m_c)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ...recurrence_kernels import Recurrence, Tensors
+from ..launching import dense, launch
+from .calls import is_step, only
 from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns
-from .launch import dense, is_step, launch, only
 from .specs import step_spec
 from .step_kernels import wkv6_step_kernel
 
