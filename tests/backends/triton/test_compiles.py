@@ -132,7 +132,7 @@ def test_no_length_or_scale_makes_a_new_recurrence_kernel(operation):
         {"operation": operation, "scale": scale, **size} for size, scale in zip(sizes, (0.5, 1.0, 0.1), strict=True)
     ]
     first, *others = ({kernel["hash"] for kernel in kernels} for kernels in _in_a_compiling_process(90, cases))
-    assert len(first) == 7
+    assert len(first) == {"wkv4": 7, "wkv6": 6}[operation]
     assert others == [first, first]
 
 
