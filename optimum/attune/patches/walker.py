@@ -17,6 +17,7 @@ from .padding import restore_padding, switch_padding
 from .report import Entry, Report, without_superseded
 from .rwkv4 import restore_rwkv4, switch_rwkv4
 from .static import keep_shapes_static, restore_shapes
+from .xlstm import restore_xlstm, switch_xlstm
 
 
 class Options(NamedTuple):
@@ -40,6 +41,7 @@ class Patch(NamedTuple):
 PATCHES = (
     Patch(lambda model, options, rollback: switch_attention(model, options.backend, rollback), restore_attention),
     Patch(lambda model, options, rollback: switch_rwkv4(model, options.backend, rollback), restore_rwkv4),
+    Patch(lambda model, options, rollback: switch_xlstm(model, rollback), restore_xlstm),
     Patch(lambda model, options, rollback: tie_backend(model, options.backend, rollback), release_backend),
     Patch(lambda model, options, rollback: keep_shapes_static(model, rollback), restore_shapes),
     Patch(lambda model, it, rollback: switch_layers(model, it.fuse_layers, it.backend, rollback), restore_layers),
