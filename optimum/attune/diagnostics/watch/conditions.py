@@ -1,0 +1,94 @@
+"""What a forward pass depends on besides its inputs and weights: random state, autocast and mode."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .wrappers import plain_name
+
+_HOST = torch.device("cpu")
+_ACCELERATE_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+class Conditions:
+    """Reads and sets them for one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules = {plain_name(name): module for name, module in model.named_modules()}
+        self.devices = list(dict.fromkeys(x.device for x in model.parameters() if not x.is_meta)) or [_HOST]
+        self._generators = {"host": _HOST} | {
+            f"{device.type}.{place}": device for place, device in enumerate(self.devices) if device != _HOST
+        }
+
+    def capture(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
+        """Return them as JSON, and put torch's random states in `tensors`. This waits for no device."""
+        for name, device in self._generators.items():
+            state = torch.get_rng_state() if device == _HOST else torch.get_device_module(device).get_rng_state(device)
+            tensors[f"{prefix}.{name}"] = state
+        numpy_state: Any = np.random.get_state(legacy=False)
+        training = self._model.training
+        return {
+            "torch_random": {name: f"{prefix}.{name}" for name in self._generators},
+            "python_random": random.getstate(),
+            "numpy_random": _listed(numpy_state),
+            "autocast": self._autocast(),
+            "training": training,
+            "other_mode": [name for name, module in self._modules.items() if module.training != training],
+        }
+
+    @contextlib.contextmanager
+    def applied(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[None]:
+        """Autocast ends with the block. The rest stays, for the backward pass to recompute with."""
+        self._set(saved, tensors)
+        dtype = saved["autocast"] and getattr(torch, saved["autocast"])
+        with torch.autocast(self.devices[0].type, dtype=dtype, enabled=dtype is not None):
+            yield
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        tensors: dict[str, Tensor] = {}
+        saved = self.capture(tensors, "kept")
+        try:
+            with torch.autocast(self.devices[0].type, enabled=False):
+                yield
+        finally:
+            self._set(saved, tensors)
+
+    def _set(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        for name, key in saved["torch_random"].items():
+            if (device := self._generators.get(name)) == _HOST:
+                torch.set_rng_state(tensors[key])
+            elif device is not None:
+                torch.get_device_module(device).set_rng_state(tensors[key], device)
+        version, state, gaussian = saved["python_random"]
+        random.setstate((version, tuple(state), gaussian))
+        if saved["numpy_random"]["bit_generator"] == type(np.random.get_bit_generator()).__name__:
+            np.random.set_state(saved["numpy_random"])
+        others = set(saved["other_mode"])
+        for name, module in self._modules.items():
+            module.training = saved["training"] != (name in others)
+        self._model.training = saved["training"]
+
+    def _autocast(self) -> str | None:
+        # Accelerate turns autocast on inside `forward`, after the hooks have run.
+        if "_original_forward" in vars(self._model) and (state := sys.modules.get("accelerate.state")):
+            precision = state.AcceleratorState._shared_state.get("_mixed_precision")
+            if precision in _ACCELERATE_DTYPES:
+                return _ACCELERATE_DTYPES[precision]
+        device_type = self.devices[0].type
+        if torch.is_autocast_enabled(device_type):
+            return str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")
+        return None
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _listed(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
