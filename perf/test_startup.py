@@ -12,6 +12,7 @@ FIRST_CALLS = {
     "wkv4": "recurrence wkv4",
     "wkv6": "recurrence wkv6",
     "gsa": "recurrence gsa",
+    "generate": "model generate",
 }
 
 

@@ -55,10 +55,14 @@ def random_inputs(shape: Shape, generator: torch.Generator) -> list[Tensor]:
     return values + [gate.to(shape.dtype) for gate in gates]
 
 
+def log_decay(parameter: Tensor) -> Tensor:
+    return -parameter.to(torch.promote_types(parameter.dtype, torch.float32)).exp()
+
+
 def ours(operation: str, inputs: Sequence[Tensor], **options: Any) -> tuple[Tensor, Any]:
     if operation == "wkv4":
         k, v, parameter, u = inputs
-        inputs = (k, v, -parameter.to(torch.promote_types(k.dtype, torch.float32)).exp(), u)
+        inputs = (k, v, log_decay(parameter), u)
     return getattr(attune.ops, operation)(*inputs, **options)
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimum import attune
+
 from . import recurrence_peers as peers
-from .base import Case, Rival, without_handover
-from .recurrence_problem import Problem, Recur, Shape, kernel_time, ours
+from .base import Case, Rival, require_close, without_handover
+from .recurrence_problem import Problem, Recur, Shape, kernel_time, log_decay, ours
 
 Way = Callable[[str, Sequence[Tensor]], Recur]
 
@@ -62,6 +64,40 @@ def rivals(shape: Shape, peer_ways: dict[str, Way], backward: bool, device: torc
     }
 
 
+class _NoKernels(torch.autograd.Function):
+    """The least that a recurrence launched from Python can cost the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
+def host_shares(shape: Shape, device: torch.device) -> dict[str, Rival]:
+    """wkv4's benchmark, then without the conversion of the peers' parameter to `w`, then with nothing but that."""
+    problem = Problem(shape, device)
+    k, v, parameter, u = problem.inputs
+    given = k, v, log_decay(parameter).detach().requires_grad_(), u
+    whole = problem.step(automatic("wkv4", problem.inputs), backward=True)
+
+    def given_w() -> Sequence[Tensor]:
+        return torch.autograd.grad(attune.ops.wkv4(*given)[0], given, problem.grad_out)
+
+    def agrees(gradients: Sequence[Tensor]) -> dict[str, Any]:
+        return require_close(gradients[:2], whole()[1:3], 0.0)
+
+    no_kernels = problem.step(lambda: _NoKernels.apply(k, v, log_decay(parameter), u), backward=True)
+    return {
+        "whole": _rival("other", automatic, problem, True),
+        "given w": Rival("other", lambda: given_w, agrees),
+        "no kernels": Rival("other", lambda: no_kernels, lambda unwritten: {}),
+    }
+
+
 def ten_times_the_length(shape: Shape, device: torch.device) -> dict[str, Rival]:
     problems = [Problem(replace(shape, length=length), device) for length in (shape.length, 10 * shape.length)]
     return {f"T{problem.shape.length}": _rival("other", automatic, problem, True) for problem in problems}
@@ -83,6 +119,8 @@ def _cases() -> Iterator[Case]:
     for shape in GPU_SHAPES[4:6]:  # Their kernels take less time than that handover can.
         build = partial(without_handover, partial(rivals, shape, {peers.FLA: peers.fla}, True))
         yield Case("recurrence", f"{shape} forward+backward, no handover", "cuda", build, timing={"seconds": 0.5})
+    build = partial(host_shares, GPU_SHAPES[5])
+    yield Case("recurrence", f"{GPU_SHAPES[5]}, the host's shares", "cuda", build, timing={"seconds": 0.5})
     # Apart, since so slow a rival leaves the others one call to a sample.
     for passes, backward in (("forward+backward", True), ("forward", False)):
         build = partial(rivals, GPU_SHAPES[-1], TRANSFORMERS, backward)

@@ -23,7 +23,7 @@ CPU = Target("cpu", "cpu")
 @pytest.fixture(params=["apart", "joined"])
 def _as_if_large(request, monkeypatch):
     """Shrink every threshold, so that small calls are planned and cut up as large ones are."""
-    monkeypatch.setattr(cpu, "SMALL_WORK", 0)
+    monkeypatch.setattr(cpu.plan, "SMALL_WORK", 0)
     monkeypatch.setattr(cpu, "FEW_KEYS", 0)
     monkeypatch.setattr(plan, "TILE_OVERHEAD", -(2**40) if request.param == "apart" else 2**15)
     monkeypatch.setattr(plan, "CACHED_SCORES", 2**11)
@@ -78,7 +78,7 @@ class TestPlannedCalls:
 
 @pytest.mark.parametrize("threads", [2, 64])
 def test_the_plan_is_right_for_any_number_of_threads(threads, monkeypatch):
-    monkeypatch.setattr(cpu, "SMALL_WORK", 0)
+    monkeypatch.setattr(cpu.plan, "SMALL_WORK", 0)
     monkeypatch.setattr(cpu, "FEW_KEYS", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert_random_cases_conform(CPU, range(3000, 3040))

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import devices
 from .base import Backend, Call
 from .observers import unobserved
+from .refusals import second_derivative_refusal
 
 # Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
 SHORT_QUERY = 16
@@ -191,9 +192,6 @@ def _gradients_of_op(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | 
     return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise RuntimeError("attention's kernels have no second derivative; backend='reference' has one")
-
-
+_refuse_second_derivative = second_derivative_refusal("attention's kernels", "backend='reference'")
 torch.library.register_autograd("attune::attention_forward", _gradients_of_op, setup_context=_save_for_op)
 torch.library.register_autograd("attune::attention_backward", _refuse_second_derivative)

@@ -14,4 +14,9 @@ def unobserved(*tensors: Tensor) -> bool:
     return all([type(x) in _PLAIN and not x.is_meta for x in tensors])  # noqa: C419  (a generator is slower)
 
 
+def saving_is_hooked() -> bool:
+    """As under checkpointing, which keeps nothing anyway, and skips a layer's last product if it stands apart."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 _PLAIN = (Tensor, torch.nn.Parameter)

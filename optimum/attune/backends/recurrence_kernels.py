@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .observers import unobserved
+from .refusals import second_derivative_refusal
 
 EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
 Tensors = tuple[Tensor, ...]
@@ -211,9 +212,6 @@ def _gradients_of_op(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...
     return None, None, found[: ctx.ends[0]], found[ctx.ends[0] :], None, None, None, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("the recurrences' kernels have no second derivative; backend='reference' has one")
-
-
+_refuse_second_derivative = second_derivative_refusal("the recurrences' kernels", "backend='reference'")
 torch.library.register_autograd("attune::recurrence_forward", _gradients_of_op, setup_context=_save_for_op)
 torch.library.register_autograd("attune::recurrence_backward", _refuse_second_derivative)

@@ -83,6 +83,11 @@ def all_backends() -> dict[str, Backend]:
     return _backends
 
 
+def named(name: str) -> Backend:
+    """The backend that an earlier choice named."""
+    return _backends[name]
+
+
 def require_known(name: object, source: str = "backend") -> None:
     """Refuse anything but None or a backend's name. `source` is where the user gave it."""
     if name is not None and (not isinstance(name, str) or name not in all_backends()):

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ..backends import registry
 from ..backends.attention_kernels import SHORT_QUERY
-from ..backends.cpu import CpuBackend
-from ..backends.cpu import step as cpu_step
 from ._attention import LARGE, ROUND_LENGTH
 from ._checks import FLOAT_DTYPES, is_transformed
 
@@ -60,7 +58,8 @@ def attention_step(
         "" if heads == kv_heads else "grouped_heads",
     )
     chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
-    step = cpu_step.planned(query, key, causal, scale, key_mask, trains) if type(chosen) is CpuBackend else None
+    planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
+    step = None if planned is None else planned(query, key, causal, scale, key_mask, trains)
     return step or functools.partial(_run, chosen, causal, scale, key_mask)
 
 

@@ -33,8 +33,9 @@ def kernels():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How often each fused operation has run."""
+    """How often each fused operation has run, with every layer run part by part."""
     counts = collections.Counter()
+    monkeypatch.setattr(forwards, "in_halves", lambda *arguments: None)
 
     def counted(operation, *args, **kwargs):
         counts[operation.__name__] += 1

@@ -16,10 +16,8 @@ from ..loss_chunks import ChunkedLoss
 from ..portable.attention import TiledAttention
 from ..portable.tiles import Visibility
 from ..recurrence_kernels import Kernels, RecurrenceKernels
-from . import fused, plan
+from . import fused, plan, step
 
-# Below this much work, in `plan`'s unit, looking for something to skip costs more than it can save.
-SMALL_WORK = 16 * plan.TILE_OVERHEAD
 # With this few keys, copying the tiles' results together costs as much as the scores that they skip.
 FEW_KEYS = 128
 # Past this size, float32 `lse` is too coarse to give the weights back. A row whose bias is all -1e9 gets there.
@@ -28,6 +26,7 @@ _COARSE_LSE = 512.0
 
 class CpuBackend(ChunkedLoss, RecurrenceKernels, KernelBackend):
     name = "cpu"
+    planned_step = staticmethod(step.planned)
 
     def reasons(self, call: Call) -> list[str]:
         reasons = wrong_device(call, "cpu") + super().reasons(call)
@@ -122,4 +121,4 @@ def _one_call_is_best(
             return False
     if key_mask is None and window is None and bias is None and (q_len == k_len or not causal):
         return not (causal and fused.strips_pay(batch * heads, q_len, head_dim))
-    return k_len <= FEW_KEYS or batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < SMALL_WORK
+    return k_len <= FEW_KEYS or batch * (heads * q_len + kv_heads * plan.KEY_LOAD) * k_len * head_dim < plan.SMALL_WORK

@@ -12,6 +12,8 @@ from ..portable.tiles import Tile, Visibility, size, steps, whole
 
 # Work is counted in scores times the head size. Launching a tile takes about as long as this much of it.
 TILE_OVERHEAD = 2**21
+# Below this much, looking for something to skip costs more than it can save.
+SMALL_WORK = 16 * TILE_OVERHEAD
 # Loading a key takes about as long as scoring it against this many queries, which is what decoding pays for.
 KEY_LOAD = 8
 # The fused kernel takes the keys that do not fill a vector of this many one by one, at ten times the cost.

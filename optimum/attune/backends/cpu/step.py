@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import SMALL_WORK, fused
-from .plan import KEY_LOAD
+from . import fused
+from .plan import KEY_LOAD, SMALL_WORK
 
 
 def planned(

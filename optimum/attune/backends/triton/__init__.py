@@ -12,6 +12,7 @@ from torch import Tensor
 from ..attention_kernels import AttentionProblem, KernelBackend, with_positive_scale
 from ..base import Call
 from ..recurrence_kernels import Kernels, RecurrenceKernels
+from .layers.halves import LayerHalves
 from .layers.operations import LayerKernels
 from .loss import TritonLoss
 
@@ -21,7 +22,7 @@ OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(LayerKernels, TritonLoss, RecurrenceKernels, KernelBackend):
+class TritonBackend(LayerKernels, LayerHalves, TritonLoss, RecurrenceKernels, KernelBackend):
     name = "triton"
 
     def reasons(self, call: Call) -> list[str]:
@@ -32,7 +33,7 @@ class TritonBackend(LayerKernels, TritonLoss, RecurrenceKernels, KernelBackend):
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
         if call.operation == "attention" and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
-        if call.operation == "rms_norm" and call.head_dim > MAX_NORM_WIDTH:
+        if call.operation in ("rms_norm", "open_layer") and call.head_dim > MAX_NORM_WIDTH:
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
             reasons.append("a sharded or quantised tensor is not plain memory")

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import _has_any_global_hook
 
 from ...backends.registry import _open_blocks, requested_name
 from ...ops._checks import autocast_is_on
 from ...ops._layers import can_fuse_on, fusing_backend, glu, rms_norm
 from ..attention.replay import request_for
 from ..binding import bind, is_bound, unbind
-from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, kind_of
+from .halves import in_halves
+from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, has_hooks, is_bare, kind_of
 from .rewiring import redecorated, with_fused_rotary
 
 CHOICE = "_attune_layers"  # the attribute that holds a module's Choice
@@ -71,6 +71,8 @@ def _layer_body(stock: Any, kind: Kind | None, named: frozenset[str], layer: Any
     if not choice.fuses or len(args) > 1 or not kwargs.keys() >= named:
         return stock(layer, *args, **kwargs)
 
+    if torch.is_grad_enabled() and (out := in_halves(layer, kind, x, kwargs, request, PART_FORWARDS)) is not None:
+        return out
     parts = layer._modules
     normed, stream = _add_and_norm(parts["input_layernorm"], x, None)
     branch = parts["self_attn"](hidden_states=normed, **kwargs)[0]
@@ -107,7 +109,7 @@ def _request(layer: nn.Module, choice: Choice, kwargs: dict[str, Any]) -> str | 
 
 def _add_and_norm(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """A norm that anything watches or wraps is called as a module, with the sum."""
-    is_alone = getattr(vars(norm).get("forward"), "func", None) is norm_forward and not _has_hooks(norm)
+    is_alone = getattr(vars(norm).get("forward"), "func", None) is norm_forward and not has_hooks(norm)
     if is_alone and (residual is None or residual.shape == x.shape) and (found := _fused_norm(norm, x, residual)):
         return found
     stream = x if residual is None else residual + x
@@ -147,7 +149,7 @@ def mlp_forward(mlp: Any, *args: Any, **kwargs: Any) -> Any:
     if (choice := mlp.__dict__.get(CHOICE, _OFF)).fuses and not is_compiling() and len(args) == 1 and not kwargs:
         kind, parts, x = kind_of(stock), mlp._modules, args[0]
         act = activation_in(mlp)
-        if kind in MLPS and (activation := activation_of(act)) and _is_bare(act):
+        if kind in MLPS and (activation := activation_of(act)) and is_bare(act):
             if kind is Kind.JOINED_MLP:
                 return _gated(parts["gate_up_proj"](x), None, act, activation, parts["down_proj"], choice.request)
             gate, up = parts["gate_proj"](x), parts["up_proj"](x)
@@ -173,7 +175,7 @@ def _gated(gate: Tensor, up: Tensor | None, act: Any, activation: str, down: Any
 
 def _plain_weight(projection: nn.Module, x: Tensor) -> Tensor | None:
     """The weight in the dtype of `x`, if it trains and the module does nothing but multiply by it in that dtype."""
-    if type(projection) is not nn.Linear or not torch.is_grad_enabled() or not _is_bare(projection):
+    if type(projection) is not nn.Linear or not torch.is_grad_enabled() or not is_bare(projection):
         return None
     weight = projection.weight
     if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or projection.bias is not None:
@@ -186,15 +188,6 @@ def _plain_weight(projection: nn.Module, x: Tensor) -> Tensor | None:
 def gelu_forward(activation: nn.Module, input: Tensor) -> Tensor:
     """GPT-2 spells GELU's tanh form out in eight operations, and torch has it as one."""
     return nn.functional.gelu(input, approximate="tanh")
-
-
-def _is_bare(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and not _has_hooks(module)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _has_any_global_hook())
 
 
 PART_FORWARDS: dict[Kind | None, Callable[..., Any]] = {

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 from transformers import activations
 
 ROTARY = "apply_rotary_pos_emb"
@@ -45,6 +46,15 @@ _KINDS = {
         Kind.SANDWICH_LAYER
     ),
 }
+_USUAL_ATTENTION = frozenset(
+    (
+        f"shape head_dim q_proj k_proj v_proj view transpose {ROTARY} update layer_idx ALL_ATTENTION_FUNCTIONS "
+        "get_interface config _attn_implementation eager_attention_forward training attention_dropout scaling reshape "
+        "contiguous o_proj"
+    ).split()
+)
+# The window, which Mistral reads by `getattr`, reaches our attention through the mask.
+_UNDERSTOOD_EXTRAS = frozenset({"q_norm", "k_norm", "attn_logit_softcapping", "sliding_window", "getattr"})
 _ACTIVATIONS = {
     nn.SiLU: "silu",
     activations.SiLUActivation: "silu",
@@ -59,6 +69,23 @@ def kind_of(forward: Any) -> Kind | None:
     """What a class's `forward` computes."""
     names = _names(forward)
     return Kind.ATTENTION if ROTARY in names.split() else _KINDS.get(names)
+
+
+@functools.cache
+def attention_extras(forward: Any) -> frozenset[str] | None:
+    """What an attention with three projections does besides the usual, by name. None if that is not all understood."""
+    names = frozenset(_names(forward).split())
+    extras = names - _USUAL_ATTENTION
+    return extras if names >= _USUAL_ATTENTION and extras <= _UNDERSTOOD_EXTRAS else None
+
+
+def is_bare(module: nn.Module) -> bool:
+    return "forward" not in vars(module) and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_any_global_hook())
 
 
 def has_own_norm(norm: nn.Module) -> bool:

@@ -1,37 +1,32 @@
 """The layer kernels under autograd: called directly, or as `torch.library` operations where something looks on."""
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
-from ...observers import unobserved
+from ...observers import saving_is_hooked, unobserved
+from ...refusals import second_derivative_refusal
 from . import results
 
 Gradients = tuple[Tensor | None, ...]
 
 
-@functools.cache
-def _launcher(module: str, name: str) -> Callable[..., Any]:
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
-
-
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("the fused layer kernels have no second derivative; patch the model with fuse_layers=False")
+refuse_second_derivative = second_derivative_refusal("the fused layer kernels", "fuse_layers=False")
 
 
 def _define(module: str, name: str, schema: str, shapes: Callable[..., Any]) -> Any:
     qualified = f"attune::{module}_{name}"
     torch.library.define(qualified, schema)
-    torch.library.impl(qualified, "default", lambda *arguments: _launcher(module, name)(*arguments))
+    field = module if name == "forward" else f"{module}_{name}"
+    torch.library.impl(qualified, "default", lambda *arguments: getattr(launchers(), field)(*arguments))
     torch.library.register_fake(qualified, shapes)
     if name == "backward":
-        torch.library.register_autograd(qualified, _refuse_second_derivative)
+        torch.library.register_autograd(qualified, refuse_second_derivative)
     return getattr(torch.ops.attune, f"{module}_{name}").default
 
 
@@ -61,9 +56,39 @@ _glu_backward_op = _define(
 )
 
 
-def _is_last_derivative(*tensors: Tensor) -> bool:
-    """Whether a backward pass may launch directly."""
-    return not torch.is_grad_enabled() and unobserved(*tensors)
+class Kernels(NamedTuple):
+    """One way to call the kernels."""
+
+    norm: Callable[..., Any]
+    norm_backward: Callable[..., Any]
+    rotary: Callable[..., Any]
+    glu: Callable[..., Any]
+    glu_backward: Callable[..., Any]
+    glu_backward_and_result: Callable[..., Any]  # The gradients, then the forward's result. It consumes `d_out`.
+
+
+def _launch_glu_backward_and_result(gate: Tensor, up: Tensor | None, d_out: Tensor, activation: str) -> list[Tensor]:
+    return [*launchers().glu_backward(gate, up, d_out, activation, out=d_out), d_out]
+
+
+def _glu_backward_and_result(gate: Tensor, up: Tensor | None, d_out: Tensor, activation: str) -> list[Tensor]:
+    return [*_glu_backward_op(gate, up, d_out, activation), _glu_op(gate, up, activation).view_as(d_out)]
+
+
+OPERATIONS = Kernels(_norm_op, _norm_backward_op, _rotary_op, _glu_op, _glu_backward_op, _glu_backward_and_result)
+
+
+@functools.cache
+def launchers() -> Kernels:
+    from . import glu, norm, rotary
+
+    return Kernels(
+        norm.forward, norm.backward, rotary.forward, glu.forward, glu.backward, _launch_glu_backward_and_result
+    )
+
+
+def _for_backward(*tensors: Tensor) -> Kernels:
+    return launchers() if not torch.is_grad_enabled() and unobserved(*tensors) else OPERATIONS
 
 
 def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -78,8 +103,9 @@ def _norm_gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> Gradients:
     d_weight = None
     if d_out is not None:
         stream, weight = ctx.saved_tensors
-        run = _launcher("norm", "backward") if _is_last_derivative(stream, d_out) else _norm_backward_op
-        found = run(stream, weight, d_out, d_stream, *ctx.options, needs_d_weight)
+        found = _for_backward(stream, d_out).norm_backward(
+            stream, weight, d_out, d_stream, *ctx.options, needs_d_weight
+        )
         d_stream, d_weight = found[0], found[1] if needs_d_weight else None
     return d_stream if needs_d_x else None, d_weight, d_stream if needs_d_residual else None, None, None
 
@@ -89,7 +115,7 @@ class _Norm(Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        found = _launcher("norm", "forward")(*inputs)
+        found = launchers().norm(*inputs)
         _save_norm(ctx, inputs, found)
         return found[0], found[1] if len(found) > 1 else inputs[0]
 
@@ -105,15 +131,14 @@ def _save_rotary(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _rotary_gradients(ctx: Any, d_q: Tensor, d_k: Tensor) -> Gradients:
-    run = _launcher("rotary", "forward") if _is_last_derivative(d_q, d_k) else _rotary_op
-    return *run(d_q, d_k, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
+    return *_for_backward(d_q, d_k).rotary(d_q, d_k, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
 
 
 class _Rotary(Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         _save_rotary(ctx, inputs, None)
-        return _launcher("rotary", "forward")(*inputs)
+        return launchers().rotary(*inputs)
 
     backward = staticmethod(_rotary_gradients)  # type: ignore[assignment]
 
@@ -125,8 +150,7 @@ def _save_glu(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 def _glu_gradients(ctx: Any, d_out: Tensor) -> Gradients:
     gate, up = ctx.saved_tensors
-    run = _launcher("glu", "backward") if _is_last_derivative(gate, d_out) else _glu_backward_op
-    found = run(gate, up, d_out, ctx.activation)
+    found = _for_backward(gate, d_out).glu_backward(gate, up, d_out, ctx.activation)
     return found[0], None if up is None else found[1], None
 
 
@@ -134,7 +158,7 @@ class _Glu(Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _save_glu(ctx, inputs, None)
-        return _launcher("glu", "forward")(*inputs)
+        return launchers().glu(*inputs)
 
     backward = staticmethod(_glu_gradients)  # type: ignore[assignment]
 
@@ -147,18 +171,14 @@ class _ProjectedGlu(Function):
         ctx.activation = activation
         ctx.save_for_backward(gate, up, down)
         # `linear` may return a view, which autograd would forbid the caller to edit in place.
-        return linear(_launcher("glu", "forward")(gate, up, activation), down).detach()
+        return linear(launchers().glu(gate, up, activation), down).detach()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         gate, up, down = ctx.saved_tensors
         d_out = d_out.reshape(-1, down.shape[0])
-        hidden = d_hidden = d_out @ down
-        if _is_last_derivative(gate, d_hidden):
-            found = _launcher("glu", "backward")(gate, up, d_hidden, ctx.activation, out=hidden)
-        else:
-            found = _glu_backward_op(gate, up, d_hidden, ctx.activation)
-            hidden = _glu_op(gate, up, ctx.activation).view_as(d_hidden)
+        d_hidden = d_out @ down
+        *found, hidden = _for_backward(gate, d_hidden).glu_backward_and_result(gate, up, d_hidden, ctx.activation)
         return found[0], None if up is None else found[1], d_out.T @ hidden, None
 
 
@@ -181,27 +201,22 @@ class LayerKernels:
         elif torch.is_grad_enabled():
             return _apply_norm(x, weight, residual, eps, unit_offset)
         else:
-            found = _launcher("norm", "forward")(x, weight, residual, eps, unit_offset)
+            found = launchers().norm(x, weight, residual, eps, unit_offset)
         return found[0], x if residual is None else found[1]
 
     def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (q, k, cos, sin, results.promoted(q.dtype, cos.dtype), results.promoted(k.dtype, cos.dtype), False)
         if not unobserved(q, k):
             return _rotary_op(*inputs)
-        return (_apply_rotary if torch.is_grad_enabled() else _launcher("rotary", "forward"))(*inputs)
+        return (_apply_rotary if torch.is_grad_enabled() else launchers().rotary)(*inputs)
 
     def glu(self, gate: Tensor, up: Tensor | None, down: Tensor | None, *, activation: str) -> Tensor:
         if not unobserved(gate):
             hidden = _glu_op(gate, up, activation)
         elif not torch.is_grad_enabled():
-            hidden = _launcher("glu", "forward")(gate, up, activation)
-        elif down is not None and down.requires_grad and not _saving_is_hooked():
+            hidden = launchers().glu(gate, up, activation)
+        elif down is not None and down.requires_grad and not saving_is_hooked():
             return _apply_projected_glu(gate, up, down, activation)
         else:
             hidden = _apply_glu(gate, up, activation)
         return hidden if down is None else linear(hidden, down)
-
-
-def _saving_is_hooked() -> bool:
-    """As under checkpointing, which keeps nothing anyway, and skips a layer's last product if it stands apart."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
