@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ...ops._loss import linear_cross_entropy
 from ..binding import is_stock
+from .sharded_head import inside_hooks, is_sharded_linear
 
 SETTING = "_attune_loss"  # the attribute that holds a model's Setting, while its loss is fused
 _HEAD_ONLY = ("labels", "logits_to_keep", "return_dict")
@@ -24,11 +26,13 @@ class Setting(NamedTuple):
 def obstacle(model: Any) -> str | None:
     """What the fused loss would pass over. It is asked on every call, since adapters and hooks come and go."""
     head = model.lm_head
-    if type(head) is not nn.Linear:
+    is_sharded = type(head) is not nn.Linear and not torch.compiler.is_compiling() and is_sharded_linear(head)
+    if type(head) is not nn.Linear and not is_sharded:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     if head.bias is not None:
         return "its head has a bias"
-    if head._forward_pre_hooks or head._forward_hooks or head._backward_pre_hooks or head._backward_hooks:
+    has_forward_hooks = (head._forward_pre_hooks or head._forward_hooks) and not is_sharded
+    if has_forward_hooks or head._backward_pre_hooks or head._backward_hooks:
         return "its head has hooks"
     if hasattr(head, "_hf_hook") or not is_stock(head, "forward"):
         return "its head's forward is wrapped"
@@ -39,7 +43,8 @@ def obstacle(model: Any) -> str | None:
         or every_module._global_backward_hooks
     ):
         return "there are hooks on all modules"
-    if type(head.weight) not in (nn.Parameter, Tensor) or head.weight.shape != (head.out_features, head.in_features):
+    is_plain = is_sharded or type(head.weight) in (nn.Parameter, Tensor)
+    if not is_plain or head.weight.shape != (head.out_features, head.in_features):
         return "its head's weight is sharded or quantised"
     if model.loss_function is not ForCausalLMLoss:
         return "it has a loss_function of its own"
@@ -63,15 +68,20 @@ def _fused(model: Any, setting: Setting, given: dict[str, Any]) -> Any:
     if targets is None:
         targets = nn.functional.pad(given["labels"], (0, 1), value=ignore_index)[..., 1:]
     divisor = given.get("num_items_in_batch")
-    loss = linear_cross_entropy(
-        hidden.flatten(0, -2),
-        model.lm_head.weight,
-        targets.flatten().to(hidden.device),
-        ignore_index=ignore_index,
-        softcap=model.config.final_logit_softcapping if setting.is_capped else None,
-        divisor=divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor,
-        backend=setting.backend,
-    )
+    head = model.lm_head
+
+    def loss_of(hidden: Tensor) -> Tensor:
+        return linear_cross_entropy(
+            hidden.flatten(0, -2),
+            head.weight,
+            targets.flatten().to(hidden.device),
+            ignore_index=ignore_index,
+            softcap=model.config.final_logit_softcapping if setting.is_capped else None,
+            divisor=divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor,
+            backend=setting.backend,
+        )
+
+    loss = loss_of(hidden) if type(head) is nn.Linear else inside_hooks(head, hidden, loss_of)
     return setting.output(loss=loss, **{name: value for name, value in outputs.items() if name != "last_hidden_state"})
 
 
