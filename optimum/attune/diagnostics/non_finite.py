@@ -91,11 +91,11 @@ class Origins:
 
     def inspect_result(self, result: object) -> None:
         for tensor in tensors_in(result):
-            # Logits may rule a token out with an infinity.
+            # Logits may rule a token out with -inf.
             if tensor.numel() == 1:
                 self._inspect(tensor, _Value.MINUS_INF, "the loss")
             else:
-                self._inspect(tensor, _Value.NAN, "the output")
+                self._inspect(tensor, _Value.INF, "the output")
 
     def finding(self) -> Finding | None:
         if not self._reached:

@@ -1,5 +1,6 @@
 """Which module and source line asked for an operation."""
 
+import itertools
 import linecache
 import os
 import sys
@@ -63,6 +64,11 @@ class Sites:
             code=linecache.getline(site.file, site.line).strip() if site.file and site.line else "",
             **fields,
         )
+
+
+def frames_in_module() -> Iterable[FrameType]:
+    """The stack, up to the innermost call of a module."""
+    return itertools.takewhile(lambda frame: frame.f_code is not _MODULE_CALL, (frame for frame, _ in _stack()))
 
 
 def _stack() -> Iterable[tuple[FrameType, int]]:

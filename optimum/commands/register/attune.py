@@ -14,6 +14,7 @@ from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 PACKAGE = "optimum.attune.commands"
 SUMMARIES = {
     "info": "Show devices, versions, and which backend runs each operation.",
+    "check": "Explain why a model's backward pass fails.",
     "bench": "Measure a causal language model, stock against patched.",
     "compare": "Judge two pytest-benchmark result files for regressions.",
     "dashboard": "Write a folder of benchmark results as one offline HTML page.",
