@@ -1,5 +1,8 @@
 """Patch a Hugging Face model at load time to use the fastest attention for its device."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
 from . import ops
 from .backends.base import Backend, BackendError, Call
 from .backends.registry import register_backend, use_backend
@@ -45,6 +48,23 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+# Loaded on first use: most programs need none of them.
+_DIAGNOSTICS = {
+    "check": "checking",
+    "Finding": "finding",
+    "NanWatch": "watch",
+    "NanWatchCallback": "watch",
+    "NonFiniteGradientError": "watch",
+    "replay": "watch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DIAGNOSTICS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f".diagnostics.{_DIAGNOSTICS[name]}", __name__), name)
+
 
 _register_names()
 _register_models()
