@@ -33,7 +33,7 @@ INSTALL := $(PY) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
-.PHONY: help setup demo test matrix matrix-table lint perf-gate perf-record perf-accept dashboard dashboard-picture
+.PHONY: help setup demo test matrix matrix-table sweep lint perf-gate perf-record perf-accept dashboard dashboard-picture
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -52,6 +52,9 @@ matrix: $(HAS_TOOLS) ## Run the test matrix on DEVICE, record its result, and re
 
 matrix-table: $(HAS_TOOLS) ## Rewrite the table in docs/matrix.md from the recorded results
 	$(PY) -m tests.matrix.table
+
+sweep: $(HAS_TOOLS) ## Hold every text model type against stock, and rewrite docs/supported-models.md
+	$(PY) -m tests.sweep $(ARGS)
 
 lint: $(HAS_TOOLS) ## Check style and types
 	$(PY) -m ruff check .

@@ -1,0 +1,152 @@
+"""Holds one patched model against stock. A difference raises `Fault`."""
+
+import copy
+import math
+from unittest import mock
+
+import torch
+
+from optimum import attune
+from optimum.attune.patches.attention import forward as attention
+from tests.patches.constants.models import rewrite_buffers
+from tests.patches.tiny import loss_of, relative_error
+
+from .inputs import PADDINGS, batch_for, real_outputs
+
+TOLERANCE = 1e-4
+# A key's bias has no gradient but rounding error, so a gradient counts as at least this share of the largest.
+_SMALLEST_GRADIENT = 1e-2
+_IN_PLACE = "modified by an inplace operation"
+_NEW_TOKENS = 3
+
+
+class Fault(AssertionError):
+    pass
+
+
+def require_close(error, what):
+    if not error < TOLERANCE:  # NaN fails too.
+        raise Fault(f"{what}: off by {error:.1e}")
+    return error
+
+
+def gradients_of(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
+
+
+def gradient_error(ours, theirs):
+    """That of the worst parameter."""
+    if ours.keys() != theirs.keys():
+        return math.inf
+    norms = torch.stack([it.norm() for it in theirs.values()])
+    errors = torch.stack([(ours[name] - theirs[name]).norm() for name in theirs])
+    return (errors / norms.clamp(min=_SMALLEST_GRADIENT * norms.max())).max().item()
+
+
+def step(model, padding, outputs_of=real_outputs):
+    output = outputs_of(model, batch_for(model, padding))
+    return output.detach(), gradients_of(model, loss_of(output))
+
+
+def stock_steps(stock, outputs_of=real_outputs):
+    """Outputs and gradients for each mode and padding."""
+    modes = (True,) if stock.config.model_type == "reformer" else (True, False)  # It refuses backward in eval mode.
+    return {(mode, side): step(stock.train(mode), side, outputs_of) for mode in modes for side in PADDINGS}
+
+
+def compare_steps(patched, expected):
+    """The largest error of an output, and of a gradient."""
+    errors = []
+    for (training, padding), theirs in expected.items():
+        ours = step(patched.train(training), padding)
+        case = f"in {'train' if training else 'eval'} mode with {padding or 'no'} padding"
+        errors.append(
+            (
+                require_close(relative_error(ours[0], theirs[0]), f"outputs {case}"),
+                require_close(gradient_error(ours[1], theirs[1]), f"gradients {case}"),
+            )
+        )
+    return tuple(map(max, zip(*errors, strict=True)))
+
+
+def error_without_masks(patched, expected):
+    """Plants a fault: every query sees every key. None if text never reaches the patched attention."""
+    attend = attention._attend
+
+    def unmasked(module, query, key, value, mask, backend, options):
+        return attend(module, query, key, value, None, backend, options | {"indices": None})
+
+    with torch.no_grad(), mock.patch.object(attention, "_attend", side_effect=unmasked) as planted:
+        output = real_outputs(patched.train(), batch_for(patched, "left"))
+    return relative_error(output, expected[True, "left"][0]) if planted.called else None
+
+
+def generated_logits(model, padding):
+    batch = {name: it for name, it in batch_for(model, padding).items() if not name.startswith("decoder_")}
+    options = {"max_new_tokens": _NEW_TOKENS, "eos_token_id": None, "forced_eos_token_id": None, "num_beams": 1}
+    torch.manual_seed(0)
+    output = model.eval().generate(**batch, **options, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(output.logits)
+
+
+def compare_generation(patched, expected):
+    return max(
+        require_close(
+            relative_error(generated_logits(patched, side), theirs), f"generation with {side or 'no'} padding"
+        )
+        for side, theirs in expected.items()
+    )
+
+
+def pair_loss(model):
+    """What stops two forwards and one backward, with DDP's broadcast between them: "backward", "broadcast" or None."""
+    results = []
+    for cause, between in (("backward", lambda model: None), ("broadcast", rewrite_buffers)):
+        twin = copy.deepcopy(model).train()  # A forward may update running statistics.
+        chosen = sum(loss_of(real_outputs(twin, batch_for(twin, padding))) for padding in (None, "right"))
+        between(twin)
+        rejected = loss_of(real_outputs(twin, batch_for(twin, "left")))
+        try:
+            results.append(gradients_of(twin, torch.nn.functional.softplus(rejected - chosen)))
+        except RuntimeError as error:
+            if _IN_PLACE not in str(error):
+                raise
+            return cause
+    require_close(gradient_error(*results), "the pair's gradients with the broadcast and without")
+    return None
+
+
+def outline(model):
+    """What `unpatch` must give back, apart from values."""
+    return {
+        path: (
+            type(module),
+            type(module._buffers),
+            set(vars(module)),
+            [(name, id(parameter)) for name, parameter in module._parameters.items()],
+            [
+                (name, type(buffer), name in module._non_persistent_buffers_set)
+                for name, buffer in module._buffers.items()
+            ],
+            [len(hooks) for name, hooks in vars(module).items() if name.endswith("_hooks")],
+            id(config := vars(module).get("config")),
+            getattr(config, "_attn_implementation", None),
+        )
+        for path, module in model.named_modules()
+    }
+
+
+@torch.no_grad()
+def compare_unpatched(patched, before, stock):
+    attune.unpatch(patched)
+    after = outline(patched)
+    if changed := [path or "the model" for path in before | after if before.get(path) != after.get(path)]:
+        raise Fault(f"unpatch does not restore {changed[0]}")
+    ours, theirs = (
+        {**model.state_dict(), **dict(model.named_buffers()), "outputs": real_outputs(model, batch_for(model, "left"))}
+        for model in (patched.eval(), stock.eval())
+    )
+    if changed := [name for name in ours | theirs if not torch.equal(ours[name], theirs[name])]:
+        raise Fault(f"unpatch does not restore {changed[0]}")

@@ -1,0 +1,36 @@
+"""Padded batches for any text model, and the outputs that belong to their real tokens."""
+
+import torch
+
+from tests.patches import tiny
+
+PADDINGS = (None, "left", "right")
+_SIDE_INPUTS = {
+    "bros": lambda rows, length: {"bbox": torch.rand(rows, length, 8)},
+    "voxtral_realtime": lambda rows, length: {"input_features": torch.randn(rows, 128, 8 * length)},
+    "lxmert": lambda rows, length: {
+        "visual_feats": torch.randn(rows, 2, 2048),
+        "visual_pos": torch.rand(rows, 2, 4),
+    },
+}
+
+
+def batch_for(model, padding=None):
+    batch = tiny.batch_for(model, padding)
+    if padding and "decoder_input_ids" in batch:
+        ids = batch["decoder_input_ids"]
+        mask = torch.arange(ids.shape[1]) < torch.tensor([[4], [ids.shape[1]], [2]])
+        batch["decoder_attention_mask"] = (mask.flip(1) if padding == "left" else mask).to(ids)
+    if side_inputs := _SIDE_INPUTS.get(model.config.model_type):
+        torch.manual_seed(0)
+        batch |= {name: it.to(model.device) for name, it in side_inputs(*batch["input_ids"].shape).items()}
+    return batch
+
+
+def real_outputs(model, batch, **options):
+    """The logits or hidden states of the tokens that are not padding."""
+    torch.manual_seed(0)  # Some routers add noise.
+    outputs = model(**batch, **options)
+    output = outputs["logits"] if "logits" in outputs else outputs[0]
+    mask = batch.get("decoder_attention_mask", batch.get("attention_mask"))
+    return output[mask.bool()] if mask is not None and output.shape[:2] == mask.shape else output

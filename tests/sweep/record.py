@@ -1,0 +1,78 @@
+"""The sweep's result as a file, and as the table in docs/supported-models.md."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from .examination import FAILED, NOT_RUN, PASSED
+
+FORMAT_VERSION = 1
+ROOT = Path(__file__).parents[2]
+RECORD, PAGE = ROOT / "perf" / "sweep.json", ROOT / "docs" / "supported-models.md"
+MARK = "<!-- What follows is written by `make sweep`. -->\n"
+_PAIR = {None: "works", "broadcast": "**fails**", "backward": "**fails**, even without DDP"}
+_MEASURES = {"outputs": "Outputs", "gradients": "Gradients", "generation": "Logits in `generate`"}
+
+
+def as_text(versions, rows):
+    """One line for each type, so that two records compare well."""
+    types = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in rows.items())
+    return f'{{"version": {FORMAT_VERSION}, "ran_on": {json.dumps(versions)}, "types": {{\n{types}\n}}}}\n'
+
+
+def load(path):
+    record = json.loads(path.read_text(encoding="utf-8-sig"))
+    if record.get("version") != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {record.get('version')!r}, and only {FORMAT_VERSION} is known")
+    return record
+
+
+def page_for(record):
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + markdown(record)
+
+
+def markdown(record):
+    by_status = {status: {} for status in (PASSED, FAILED, NOT_RUN)}
+    for name, row in record["types"].items():
+        by_status[row["status"]][name] = row
+    passed = by_status[PASSED]
+    versions = ", ".join(f"{name} {version}" for name, version in record["ran_on"].items())
+    counts = ", ".join(f"{len(rows)} {status}" for status, rows in by_status.items())
+    causes = [row["stock_pair_fault"] for row in passed.values()]
+    parts = [
+        "## Result",
+        f"Run on the CPU in float32, with {versions}. Of {len(record['types'])} types: {counts}.",
+        f"Among those that passed, the broadcast breaks stock's pair loss in {causes.count('broadcast')}, and stock's "
+        f"backward pass fails even without it in {causes.count('backward')}. Patched, the pair loss works in all.",
+        _table(["`patch` applies", "Stock's pair loss", "Model types"], _groups(passed)),
+        _table(["Against stock", "Types", "Relative error"], _errors(passed)),
+    ]
+    for status, title in ((FAILED, "Failed"), (NOT_RUN, "Not run")):
+        if rows := by_status[status]:
+            reasons = [[_code(name), _code(row["reason"])] for name, row in rows.items()]
+            parts += [f"## {title}", _table(["Model type", "Reason"], reasons)]
+    return "".join(f"\n{part}\n" for part in parts)
+
+
+def _groups(passed):
+    groups = defaultdict(list)
+    for name, row in passed.items():
+        groups[tuple(row["patches"]), _PAIR[row["stock_pair_fault"]]].append(_code(name))
+    for patches, pair in sorted(groups, key=lambda group: (-len(group[0]), group)):
+        yield [", ".join(patches) or "nothing", pair, ", ".join(groups[patches, pair])]
+
+
+def _errors(passed):
+    measures = [(key, label, "at most", max) for key, label in _MEASURES.items()]
+    for key, label, bound, worst in [*measures, ("planted", "Outputs, with the planted fault", "at least", min)]:
+        if errors := [row["errors"][key] for row in passed.values() if key in row["errors"]]:
+            yield [label, str(len(errors)), f"{bound} {worst(errors):.1e}"]
+
+
+def _table(heads, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
+
+
+def _code(text):
+    """An error's words must not become markup."""
+    return "`" + " ".join(text.split()).replace("`", "'").replace("|", "\\|") + "`"

@@ -1,0 +1,109 @@
+"""A part of the sweep with each kind of model in it, and planted faults that it must find."""
+
+import pytest
+import torch
+
+from optimum import attune
+from optimum.attune.patches import walker
+from optimum.attune.patches.attention import forward as attention
+from tests.sweep import models
+from tests.sweep.examination import FAILED, NOT_RUN, PASSED, examine
+
+# Type: what `patch` applies.
+REPRESENTATIVES = {
+    "llama": "attention layers padding",
+    "gemma2": "attention constant layers padding",  # a scalar constant, a window, a soft cap
+    "bert": "attention constant padding",  # index tables
+    "t5": "attention",  # cross-attention, a learned bias
+    "gpt_oss": "attention",  # sinks, experts
+    "deepseek_v32": "attention",  # sparse indices
+    "falcon_h1": "attention constant",  # attention beside a state space
+    "apertus": "attention constant",  # constants of an activation
+    "gpt_neo": "constant",  # a mask table
+    "git": "constant",  # only its image encoder uses the interface
+    "bloom": "",  # needs its additive mask
+    "rwkv": "rwkv4",
+    "xlstm": "xlstm",
+}
+
+
+@pytest.mark.parametrize(("model_type", "patches"), REPRESENTATIVES.items())
+def test_patched_equals_stock(model_type, patches):
+    row = examine(model_type)
+    assert row["status"] == PASSED, row["reason"]
+    assert [name for name in row["patches"] if name != "decoding"] == patches.split()
+    assert ("planted" in row["errors"]) == ("attention" in patches)
+    if model_type not in ("bert", "rwkv", "git"):
+        assert "generation" in row["errors"]
+
+
+def assert_found(model_type, reason):
+    row = examine(model_type)
+    assert row["status"] == FAILED
+    assert reason in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "reason"),
+    [
+        ({"key_mask": None}, "outputs in train mode with left padding"),
+        ({"causal": False}, "outputs in train mode with no padding"),
+        ({"window": None}, "outputs in train mode with no padding"),
+    ],
+)
+def test_a_wrong_mask_is_found(monkeypatch, dropped, reason):
+    monkeypatch.setattr(attention, "_step", lambda *args: None)
+    monkeypatch.setattr(attention, "attention", lambda *qkv, **rest: attune.ops.attention(*qkv, **rest | dropped))
+    assert_found("starcoder2" if "key_mask" in dropped else "mistral", reason)
+
+
+def after_each_patch(monkeypatch, spoil):
+    def apply(model, options, rollback):
+        spoil(model)
+        return []
+
+    monkeypatch.setattr(walker, "PATCHES", (*walker.PATCHES, walker.Patch(apply, lambda model: None)))
+
+
+def test_one_gradient_that_is_off_by_a_thousandth_is_found(monkeypatch):
+    def spoil(model):
+        model.transformer.ln_f.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 1.001,))
+
+    after_each_patch(monkeypatch, spoil)
+    assert_found("bloom", "gradients in train mode")
+
+
+def test_a_fault_in_decoding_alone_is_found(monkeypatch):
+    def spoil(model):
+        model.lm_head.register_forward_hook(lambda module, inputs, out: out * 1.001 if out.shape[1] == 1 else out)
+
+    after_each_patch(monkeypatch, spoil)
+    assert_found("bloom", "generation with no padding")
+
+
+def test_a_constant_left_in_the_broadcast_is_found(monkeypatch):
+    monkeypatch.setattr(walker, "repair_constants", lambda model: [])
+    assert_found("gpt_neo", "the pair loss fails, because of the broadcast")
+
+
+def test_what_unpatch_leaves_behind_is_found(monkeypatch):
+    after_each_patch(monkeypatch, lambda model: setattr(model.lm_head, "left_behind", True))
+    assert_found("bloom", "unpatch does not restore lm_head")
+
+
+def test_a_model_that_hides_a_wrong_mask_does_not_pass(monkeypatch):
+    def build(model_type):
+        model = models.build(model_type)
+        for layer in model.model.layers:
+            torch.nn.init.normal_(layer.self_attn.o_proj.weight, std=1e-7)
+        return model
+
+    monkeypatch.setattr("tests.sweep.examination.build", build)
+    assert_found("arcee", "the comparison is blind")
+
+
+def test_a_model_that_stays_large_is_refused_before_it_is_built(monkeypatch):
+    monkeypatch.setattr(models, "tiny_config", lambda name: models.transformers.CONFIG_MAPPING[name](vocab_size=10**9))
+    row = examine("gpt2")
+    assert row["status"] == NOT_RUN
+    assert "the limit is 20,000,000" in row["reason"]
