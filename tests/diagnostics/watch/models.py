@@ -64,10 +64,6 @@ def copy_of(tensors):
     return [tensor.detach().clone() for tensor in tensors]
 
 
-def same(these, those):
-    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(these, those, strict=True))
-
-
 class Trap(nn.Embedding):
     def forward(self, ids):
         return super().forward(ids) / (ids != BAD_TOKEN)[..., None]

@@ -51,7 +51,7 @@ def test_routine_overflow_trains_as_it_does_unwatched(tmp_path, device, fused, c
 )
 def test_a_fault_at_any_scale_stops_at_once_and_overflow_is_not_blamed(tmp_path, device, fused, fault, expected):
     loop = Loop(device, fused, 2.0**17)
-    with pytest.raises(attune.NonFiniteGradientError, match="loss scale does not help") as caught, loop.watch(tmp_path):
+    with pytest.raises(attune.NonFiniteGradientError, match="whatever the loss scale") as caught, loop.watch(tmp_path):
         loop.run(1, **fault)
     assert origin(caught.value.finding) == expected
     assert attune.replay(Net(dropout=0.2).to(device), caught.value.path) == caught.value.finding

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from .guard import Guard, NonFiniteGradientError, require_choice
+from .guard import Guard
 from .loop import active_scaler
-from .weights import Choice
+from .stop import NonFiniteGradientError
+from .weights import Choice, require_choice
 
 # Trainer leaves names that start with "_" out of what it pushes to the Hub, and a replay holds training data.
 _FOLDER = "_nan-replays"

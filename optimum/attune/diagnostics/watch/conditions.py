@@ -1,4 +1,4 @@
-"""What a forward pass depends on besides its inputs and weights: random state, autocast and mode."""
+"""What a forward pass depends on besides its inputs and weights: random state, autocast, mode and statistics."""
 
 import contextlib
 import random
@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .values import is_plain
 from .wrappers import plain_name
 
 _HOST = torch.device("cpu")
+_STATISTIC_BYTES = 2**20  # A larger buffer is saved with the weights, as the step left it.
 _ACCELERATE_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -26,9 +28,21 @@ class Conditions:
         self._generators = {"host": _HOST} | {
             f"{device.type}.{place}": device for place, device in enumerate(self.devices) if device != _HOST
         }
+        # A forward pass may update these, and a failing one spoils them.
+        self._statistics = {
+            f"{path}.{name}": (module, name)
+            for path, module in self._modules.items()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set and _may_be_a_statistic(buffer)
+        }
 
     def capture(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
-        """Return them as JSON, and put torch's random states in `tensors`. This waits for no device."""
+        """Return them as JSON, and put their tensors in `tensors`. This waits for no device."""
+        buffers = {path: module._buffers.get(name) for path, (module, name) in self._statistics.items()}
+        held = {path: buffer.detach() for path, buffer in buffers.items() if buffer is not None}
+        keys = {path: f"{prefix}.buffer.{path}" for path in held}
+        if held:
+            tensors.update(zip(keys.values(), torch._foreach_mul(list(held.values()), 1), strict=True))  # One launch.
         for name, device in self._generators.items():
             state = torch.get_rng_state() if device == _HOST else torch.get_device_module(device).get_rng_state(device)
             tensors[f"{prefix}.{name}"] = state
@@ -39,6 +53,7 @@ class Conditions:
             "python_random": random.getstate(),
             "numpy_random": _listed(numpy_state),
             "autocast": self._autocast(),
+            "buffers": keys,
             "training": training,
             "other_mode": [name for name, module in self._modules.items() if module.training != training],
         }
@@ -47,19 +62,25 @@ class Conditions:
     def applied(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[None]:
         """Autocast ends with the block. The rest stays, for the backward pass to recompute with."""
         self._set(saved, tensors)
+        for path in saved["buffers"].keys() & self._statistics.keys():
+            module, name = self._statistics[path]
+            module._buffers[name] = tensors[saved["buffers"][path]].to(getattr(module, name).device, copy=True)
         dtype = saved["autocast"] and getattr(torch, saved["autocast"])
         with torch.autocast(self.devices[0].type, dtype=dtype, enabled=dtype is not None):
             yield
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
+        """Whatever the block does to them is undone, to any buffer too."""
         tensors: dict[str, Tensor] = {}
         saved = self.capture(tensors, "kept")
-        try:
-            with torch.autocast(self.devices[0].type, enabled=False):
-                yield
-        finally:
-            self._set(saved, tensors)
+        with contextlib.ExitStack() as stack, torch.autocast(self.devices[0].type, enabled=False):
+            stack.callback(self._set, saved, tensors)
+            for module in self._modules.values():
+                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                    stack.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.detach().clone()
+            yield
 
     def _set(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         for name, key in saved["torch_random"].items():
@@ -86,6 +107,11 @@ class Conditions:
         if torch.is_autocast_enabled(device_type):
             return str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")
         return None
+
+
+def _may_be_a_statistic(buffer: Tensor) -> bool:
+    is_computed = buffer.is_floating_point() and buffer.element_size() > 1 and not buffer.is_meta
+    return is_computed and is_plain(buffer) and buffer.nbytes <= _STATISTIC_BYTES
 
 
 def _listed(state: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .wrappers import is_sharded
+from ..tracing import local
 
 
 def norm_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -36,8 +36,5 @@ def has_non_finite_gradient(parameter: Tensor) -> bool:
 def _local_gradient(parameter: Tensor) -> Tensor | None:
     if (gradient := parameter.grad) is None:
         return None
-    if is_sharded(gradient):
-        gradient = gradient._local_tensor  # type: ignore[attr-defined]
-    if gradient.is_sparse:
-        gradient = gradient._values()
+    gradient = local(gradient)
     return gradient if gradient.numel() else None

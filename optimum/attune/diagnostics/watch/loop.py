@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .guard import Guard, require_choice
-from .weights import Choice
+from .guard import Guard
+from .weights import Choice, require_choice
 
 
 class NanWatch:

@@ -110,7 +110,7 @@ class Recorder:
             return
         time = next(self._clock)
         call = self._running = _Call(Forward(kind="forward", id=time, inputs=None, conditions={}))
-        call.forward["conditions"] = self._conditions.capture(call.tensors, f"{time}.random")
+        call.forward["conditions"] = self._conditions.capture(call.tensors, str(time))
         try:
             call.forward["inputs"] = values.encode((args, kwargs), call.tensors, f"{time}.input")
         except values.Unsaveable as what:

@@ -14,6 +14,7 @@ from . import files, values, weights
 from .conditions import Conditions
 from .finite import has_non_finite_gradient
 from .recorder import REPLAYING
+from .sharding import faults_kept_local
 from .step import Backward, Step
 from .wrappers import bare, is_sharded
 
@@ -82,13 +83,14 @@ class _Run:
     def __call__(self) -> list[Tensor]:
         """Run the passes, and return the largest value of each spoiled output."""
         last_use = {it["of"]: it for it in self._step.passes if it["kind"] == "backward"}
-        for it in self._step.passes:
-            if it["kind"] == "forward":
-                args, kwargs = values.decode(it["inputs"], self._step.tensors, self._conditions.devices[0])
-                with self._conditions.applied(it["conditions"], self._step.tensors):
-                    self._outputs[it["id"]] = _by_path(self._model(*args, **kwargs))
-            else:
-                self._backward(it, is_last=it is last_use[it["of"]])
+        with faults_kept_local(self._model):
+            for it in self._step.passes:
+                if it["kind"] == "forward":
+                    args, kwargs = values.decode(it["inputs"], self._step.tensors, self._conditions.devices[0])
+                    with self._conditions.applied(it["conditions"], self._step.tensors):
+                        self._outputs[it["id"]] = _by_path(self._model(*args, **kwargs))
+                else:
+                    self._backward(it, is_last=it is last_use[it["of"]])
         return self._peaks
 
     @contextlib.contextmanager
@@ -102,10 +104,6 @@ class _Run:
             for parameter in self._model.parameters():
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
-            for module in self._model.modules():
-                for name, buffer in module.named_buffers(recurse=False):
-                    stack.callback(module._buffers.__setitem__, name, buffer)
-                    module._buffers[name] = buffer.detach().clone()
             yield
 
     def _backward(self, backward: Backward, is_last: bool) -> None:

@@ -29,3 +29,7 @@ class Step:
     trainable: list[str]
     gap: str | None = None  # why the step cannot be replayed
     at_zero_scale: bool = False  # whether to replay with a loss scale of 0, at which nothing overflows
+
+    def body(self, weights_file: str | None) -> dict[str, Any]:
+        kept = {"passes": self.passes, "trainable": self.trainable, "at_zero_scale": self.at_zero_scale}
+        return {**kept, "weights": weights_file}

@@ -47,7 +47,7 @@ def encode(value: Any, tensors: dict[str, Tensor], prefix: str) -> Any:
             return {"record": [[name, visit(getattr(item, name))] for name in names]}
         if isinstance(item, (list, tuple)):
             return {"list" if isinstance(item, list) else "tuple": [visit(x) for x in item]}
-        raise Unsaveable(f"a {getattr(item, 'layout', '')} {type(item).__name__}".replace("  ", " "))
+        raise Unsaveable("a sparse or nested tensor" if type(item) is Tensor else f"a {type(item).__name__}")
 
     return visit(value)
 

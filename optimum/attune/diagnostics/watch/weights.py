@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor, nn
 
 from .wrappers import is_sharded, plain_name
 
 Choice = Literal["all", "trainable", "none"]
+
+
+def require_choice(save_weights: object) -> None:
+    if save_weights not in get_args(Choice):
+        raise ValueError(f'save_weights must be "all", "trainable" or "none", not {save_weights!r}')
 
 
 def chosen(model: nn.Module, choice: Choice = "all") -> dict[str, Tensor]:
@@ -24,12 +29,13 @@ def chosen(model: nn.Module, choice: Choice = "all") -> dict[str, Tensor]:
 
 def on_host(weights: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """Whole copies, where `keep` is set. All ranks must call it, since they gather sharded weights together."""
-    copies = {}
+    copies, seen = {}, set()
     for name, weight in weights.items():
         whole = weight.detach().full_tensor() if is_sharded(weight) else weight.detach()  # type: ignore[attr-defined]
         if keep:
-            # safetensors refuses views of one buffer.
-            copies[name] = whole.to("cpu", copy=whole.untyped_storage().nbytes() != whole.nbytes)
+            memory = whole.untyped_storage().data_ptr()
+            copies[name] = whole.to("cpu", copy=memory in seen or whole.untyped_storage().nbytes() != whole.nbytes)
+            seen.add(memory)  # safetensors refuses tensors that share it.
     return copies
 
 
