@@ -15,6 +15,37 @@ from .base import Call, Case, Disagreement, Rival, Unavailable
 from .model_peers import twin
 from .models import LARGE, SMOLLM2, Size, _llama, _tokens
 
+Result = tuple[Tensor, torch.optim.Optimizer]
+
+
+class _Idle(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        """Changes nothing."""
+
+
+def _watch(model: Any, optimizer: torch.optim.Optimizer) -> None:
+    if not hasattr(attune, "NanWatch"):
+        raise Unavailable("this revision has no NanWatch")
+    with tempfile.TemporaryDirectory() as folder:  # A sound step writes nothing.
+        attune.NanWatch(model, optimizer, folder, save_weights="none").__enter__()
+
+
+def _verify(result: Result) -> dict[str, Any]:
+    if not result[0].isfinite():
+        raise Disagreement(f"the loss is {result[0].item()}")
+    return {}
+
+
+def _verify_watched(result: Result) -> dict[str, Any]:
+    optimizer = result[1]
+    last = optimizer.param_groups[0]["params"][-1]
+    sound, last.grad = last.grad, torch.full_like(last, torch.nan)
+    with contextlib.suppress(attune.NonFiniteGradientError):
+        optimizer.step()
+        raise Disagreement("the watch let a NaN gradient through")
+    last.grad = sound
+    return _verify(result)
+
 
 def optimizer_step(size: Size, device: torch.device) -> dict[str, Rival]:
     """The quickest step that the project offers, which makes the watch's share the largest."""
@@ -22,9 +53,7 @@ def optimizer_step(size: Size, device: torch.device) -> dict[str, Rival]:
     ids = _tokens(size, size.batch, size.length, device)
     moments: dict[int, dict[str, Tensor]] = {}
 
-    def prepare(watched: bool) -> Call:
-        if watched and not hasattr(attune, "NanWatch"):
-            raise Unavailable("this revision has no NanWatch")
+    def whole(watched: bool) -> Call:
         model = twin(stock)
         attune.patch(model, fuse_loss=True)
         # The rivals share weights and moments, so that neither has better-placed memory. A rate of 0 keeps them alike.
@@ -32,10 +61,9 @@ def optimizer_step(size: Size, device: torch.device) -> dict[str, Rival]:
         for place, parameter in enumerate(model.parameters()):
             optimizer.state[parameter] = moments.setdefault(place, {})
         if watched:
-            with tempfile.TemporaryDirectory() as folder:  # A sound step writes nothing.
-                attune.NanWatch(model, optimizer, folder, save_weights="none").__enter__()
+            _watch(model, optimizer)
 
-        def step() -> tuple[Tensor, torch.optim.Optimizer]:
+        def step() -> Result:
             loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
             optimizer.step()
@@ -44,24 +72,27 @@ def optimizer_step(size: Size, device: torch.device) -> dict[str, Rival]:
 
         return step
 
-    def verify(result: tuple[Tensor, torch.optim.Optimizer]) -> dict[str, Any]:
-        if not result[0].isfinite():
-            raise Disagreement(f"the loss is {result[0].item()}")
-        return {}
+    def watch_alone() -> Call:
+        """Its recording and its check, around no arithmetic. Two whole steps differ by more than this in noise."""
+        model = twin(stock)
+        model.forward = lambda *args, **kwargs: torch.zeros((), device=device, requires_grad=True)
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach()
+        optimizer = _Idle(model.parameters(), {})
+        _watch(model, optimizer)
 
-    def verify_watched(result: tuple[Tensor, torch.optim.Optimizer]) -> dict[str, Any]:
-        optimizer = result[1]
-        last = optimizer.param_groups[0]["params"][-1]
-        last.grad = torch.full_like(last, torch.nan)
-        with contextlib.suppress(attune.NonFiniteGradientError):
+        def step() -> Result:
+            loss = model(ids, labels=ids, use_cache=False)
+            loss.backward()
             optimizer.step()
-            raise Disagreement("the watch let a NaN gradient through")
-        optimizer.zero_grad()
-        return verify(result)
+            return loss.detach(), optimizer
+
+        return step
 
     return {
-        "unwatched": Rival("other", partial(prepare, False), verify),
-        "watched": Rival("other", partial(prepare, True), verify_watched),
+        "unwatched": Rival("other", partial(whole, False), _verify),
+        "watched": Rival("other", partial(whole, True), _verify_watched),
+        "the watch alone": Rival("other", watch_alone, _verify_watched),
     }
 
 
