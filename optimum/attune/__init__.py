@@ -23,6 +23,11 @@ from .models.rwkv6.tokenizer import Rwkv6Tokenizer
 from .patches.attention import register_names as _register_names
 from .patches.walker import patch, unpatch
 
+if TYPE_CHECKING:
+    from .diagnostics.checking import check
+    from .diagnostics.finding import Finding
+    from .diagnostics.watch import NanWatch, NanWatchCallback, NonFiniteGradientError, replay
+
 __all__ = [
     "AutoModel",
     "AutoModelForCausalLM",
@@ -33,18 +38,24 @@ __all__ = [
     "Backend",
     "BackendError",
     "Call",
+    "Finding",
     "GSAConfig",
     "GSAForCausalLM",
     "GSAForSequenceClassification",
     "GSAModel",
+    "NanWatch",
+    "NanWatchCallback",
+    "NonFiniteGradientError",
     "Rwkv6Config",
     "Rwkv6ForCausalLM",
     "Rwkv6ForSequenceClassification",
     "Rwkv6Model",
     "Rwkv6Tokenizer",
+    "check",
     "ops",
     "patch",
     "register_backend",
+    "replay",
     "unpatch",
     "use_backend",
 ]
