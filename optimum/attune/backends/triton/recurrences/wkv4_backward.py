@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..launching import kernel
 from .slots import exp, find_slot, first_slot, sequence_span, when
-from .wkv4_steps import advance, average, lead_of, load_parts, load_tile, place, real_tokens, store_parts
+from .wkv4_steps import advance, average, carried, lead_of, load_parts, load_tile, place, real_tokens, store_parts
 
 
 @kernel
@@ -84,16 +84,15 @@ def wkv4_gradient_ends_kernel(
         i_state = i_sequence.to(tl.int64) * SPEC.channels + i_c
         b_d_numerator = tl.load(D_NUMERATOR + i_state, mask=m_c, other=0.0)
         b_d_denominator = tl.load(D_DENOMINATOR + i_state, mask=m_c, other=0.0)
+    d_sums = (b_d_numerator.to(tl.float64), b_d_denominator.to(tl.float64))
     for i_first in range(0, segments, SPEC.tile):
         records = ()
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
             records += (load_parts(p_records - i_s * 6 * SPEC.channels, when(i_first + i_s < segments, m_c), 4, SPEC),)
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
-            after = (b_d_numerator, b_d_denominator, b_d_top)
+            after = (d_sums[0].to(tl.float32), d_sums[1].to(tl.float32), b_d_top)
             store_parts(p_records - i_s * 6 * SPEC.channels, after, when(i_first + i_s < segments, m_c), SPEC)
-            b_factor = exp(records[i_s][3])
-            b_d_numerator = records[i_s][0] + b_factor * b_d_numerator
-            b_d_denominator = records[i_s][1] + b_factor * b_d_denominator
+            d_sums = carried(d_sums, records[i_s][3], records[i_s])
             b_d_top *= records[i_s][2]
         p_records -= SPEC.tile * 6 * SPEC.channels
 

@@ -6,12 +6,12 @@ K, V, OUT: [tokens, C]. SEGMENTS: float32 [slots, 4, C]. CHECKPOINTS: float32 [t
 import triton.language as tl
 
 from ..launching import kernel
-from .slots import find_slot, first_slot, sequence_span, when
+from .slots import exp, find_slot, first_slot, sequence_span, when
 from .wkv4_steps import (
     advance,
     average,
+    carried,
     initial_state,
-    join,
     lead_of,
     load_parts,
     load_tile,
@@ -56,15 +56,19 @@ def wkv4_starts_kernel(
     start, length = sequence_span(p_cu_seqlens, tokens, i_sequence)
     p_records = SEGMENTS + first_slot(p_cu_seqlens, tokens, i_sequence, start, segment) * 4 * SPEC.channels + i_c
     state = initial_state(NUMERATOR, DENOMINATOR, TOP, i_sequence.to(tl.int64) * SPEC.channels + i_c, m_c)
+    sums, b_top = (state[0].to(tl.float64), state[1].to(tl.float64)), state[2]
     summed = tl.cdiv(length, segment) - 1
     for i_first in range(0, summed, SPEC.tile):
         records = ()
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
             records += (load_parts(p_records + i_s * 4 * SPEC.channels, when(i_first + i_s < summed, m_c), 4, SPEC),)
         for i_s in tl.static_range(tl.constexpr(SPEC.tile)):
-            record = records[i_s]
-            state = join(state, record[3], record, tl.maximum(state[2] + record[3], record[2]))[0]
-            store_parts(p_records + i_s * 4 * SPEC.channels, state, when(i_first + i_s < summed, m_c), SPEC)
+            b_numerator, b_denominator, b_own_top, b_log_decay = records[i_s]
+            b_past_top, b_top = b_top, tl.maximum(b_top + b_log_decay, b_own_top)
+            b_present = exp(b_own_top - b_top)
+            sums = carried(sums, b_past_top - b_top + b_log_decay, (b_present * b_numerator, b_present * b_denominator))
+            after = (sums[0].to(tl.float32), sums[1].to(tl.float32), b_top)
+            store_parts(p_records + i_s * 4 * SPEC.channels, after, when(i_first + i_s < summed, m_c), SPEC)
         p_records += SPEC.tile * 4 * SPEC.channels
 
 

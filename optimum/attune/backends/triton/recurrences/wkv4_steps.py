@@ -82,6 +82,17 @@ def join(state, log_decay, added, b_top):
 
 
 @triton.jit
+def carried(sums, b_log, added):
+    """`sums * exp(b_log) + added` for a pair of sums, in float64: a long sequence joins thousands of segments.
+
+    The factors that add up are those near 1, where a series is exact enough. float64's own exp is slow.
+    """
+    b_series = 1.0 + (b_log * (1.0 + b_log * (0.5 + b_log * (1 / 6)))).to(tl.float64)
+    b_factor = tl.where(tl.abs(b_log) < 1 / 128, b_series, exp(b_log).to(tl.float64))
+    return b_factor * sums[0] + added[0].to(tl.float64), b_factor * sums[1] + added[1].to(tl.float64)
+
+
+@triton.jit
 def lead_of(state):
     """The top in two terms, the leading key and its log decay since, so that it is not rounded at every token."""
     return state[2], tl.zeros_like(state[2])
