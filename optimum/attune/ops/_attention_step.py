@@ -11,6 +11,7 @@ from ..backends import registry
 from ..backends.attention_kernels import SHORT_QUERY
 from ._attention import LARGE, ROUND_LENGTH
 from ._checks import FLOAT_DTYPES, is_transformed
+from ._packing import checked_cu_seqlens
 
 # From query [B, H, Tq, D], key and value [B, Hkv, Tk, D] to a contiguous [B, Tq, H, D].
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -19,7 +20,14 @@ _MOST_ROWS = 65_535
 
 
 def attention_step(
-    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: object, key_mask: Tensor | None, backend: str | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    scale: object,
+    key_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    backend: str | None,
 ) -> Step | None:
     """What `attention` would do with tensors like these; None if it takes `attention` itself.
 
@@ -34,7 +42,7 @@ def attention_step(
         and 1e-30 < scale < 1e30
         and (k_batch, k_dim, shape) == (batch, dim, value.shape)
         and k_len > 1
-        and q_len in (1, k_len)
+        and (q_len == k_len or (q_len == 1 and cu_seqlens is None))
         and 0 < batch * kv_heads * k_len * dim < LARGE
         and 0 < batch * heads <= _MOST_ROWS
         and batch * heads * q_len * dim < LARGE
@@ -46,6 +54,8 @@ def attention_step(
         return None
     if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms() or is_transformed():
         return None
+    if cu_seqlens is not None:
+        checked_cu_seqlens(cu_seqlens, batch, q_len, device)
     causal = causal and q_len > 1
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     features = (
@@ -55,18 +65,20 @@ def attention_step(
         "" if q_len % ROUND_LENGTH else "round_length",
         "backward" if trains else "",
         "" if key_mask is None else "key_mask",
+        "" if cu_seqlens is None else "cu_seqlens",
         "" if heads == kv_heads else "grouped_heads",
     )
     chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
     planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
-    step = None if planned is None else planned(query, key, causal, scale, key_mask, trains)
-    return step or functools.partial(_run, chosen, causal, scale, key_mask)
+    step = None if planned is None or cu_seqlens is not None else planned(query, key, causal, scale, key_mask, trains)
+    return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens)
 
 
 def _run(
-    chosen: Any, causal: bool, scale: float, key_mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+    chosen: Any, causal: bool, scale: float, key_mask: Tensor | None, cu_seqlens: Tensor | None,
+    query: Tensor, key: Tensor, value: Tensor,
+) -> Tensor:  # fmt: skip
     return chosen.attention(
         query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), causal=causal, scale=scale,
-        key_mask=key_mask, cu_seqlens=None, window=None, softcap=None, sinks=None, bias=None, dropout=0.0,
+        key_mask=key_mask, cu_seqlens=cu_seqlens, window=None, softcap=None, sinks=None, bias=None, dropout=0.0,
     ).contiguous()  # fmt: skip

@@ -57,7 +57,7 @@ def _step(
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(query) is not Tensor:
         return None
-    if mask.cu_seqlens is not None or mask.built is not None or options.get("dropout"):
+    if mask.built is not None or options.get("dropout"):
         return None
     if not _EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in _EXTRAS):
         return None
@@ -67,10 +67,11 @@ def _step(
     call += scale, backend, trains, torch._C._is_any_autocast_enabled()  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
-    step, key_mask, k_len = None, mask.key_mask, mask.key_count
+    step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count
     fits = key.ndim == 4 and mask.shape == (key.shape[0], 1, query.shape[2], k_len) and key.shape[2] == k_len
-    if fits and (mask.window or k_len) >= k_len and (key_mask is None or key_mask.device == query.device):
-        step = attention_step(query, key, value, mask.causal, scale, key_mask, backend)
+    is_here = all(it is None or it.device == query.device for it in (key_mask, cu_seqlens))
+    if fits and is_here and (mask.window or k_len) >= k_len and (cu_seqlens is None or key.shape[0] == 1):
+        step = attention_step(query, key, value, mask.causal, scale, key_mask, cu_seqlens, backend)
     mask.step = call, step
     return step
 

@@ -41,7 +41,12 @@ def with_fused_rotary(forward: Any, request: str | None) -> Callable[..., Any]:
 
 
 def has_known_rotary(forward: Any) -> bool:
-    return _is_known(inspect.unwrap(forward).__globals__)
+    return _is_known(_namespace_of(forward))
+
+
+@functools.cache
+def _namespace_of(forward: Any) -> dict[str, Any]:
+    return inspect.unwrap(forward).__globals__
 
 
 def _is_known(namespace: dict[str, Any]) -> bool:

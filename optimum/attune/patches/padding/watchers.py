@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
+from ..binding import Bound
 from ..wrapping import forward_in_place
 
 # Sharding and checkpointing pass activations along unread, and what transformers collects is unpacked afterwards.
@@ -54,7 +55,8 @@ def is_watched(base: Any) -> bool:
             hooks = (*fields["_forward_hooks"].values(), *fields["_forward_pre_hooks"].values())
             if not all(map(_is_bystander, hooks)):
                 return True
-        if "forward" in fields and (held := forward_in_place(module)) is not None and not _is_bystander(held):
+        is_replaced = "forward" in fields and type(fields["forward"]) is not Bound
+        if is_replaced and (held := forward_in_place(module)) is not None and not _is_bystander(held):
             return True
         queue += fields["_modules"].values()
     return False
