@@ -11,13 +11,12 @@ from optimum.attune.patches.attention import forward as attention
 from tests.patches.constants.models import rewrite_buffers
 from tests.patches.tiny import loss_of, relative_error
 
-from .inputs import PADDINGS, batch_for, real_outputs
+from .inputs import batch_for, real_outputs
 
 TOLERANCE = 1e-4
 # A key's bias has no gradient but rounding error, so a gradient counts as at least this share of the largest.
 _SMALLEST_GRADIENT = 1e-2
 _IN_PLACE = "modified by an inplace operation"
-_NEW_TOKENS = 3
 
 
 class Fault(AssertionError):
@@ -50,10 +49,12 @@ def step(model, padding, outputs_of=real_outputs):
     return output.detach(), gradients_of(model, loss_of(output))
 
 
-def stock_steps(stock, outputs_of=real_outputs):
-    """Outputs and gradients for each mode and padding."""
-    modes = (True,) if stock.config.model_type == "reformer" else (True, False)  # It refuses backward in eval mode.
-    return {(mode, side): step(stock.train(mode), side, outputs_of) for mode in modes for side in PADDINGS}
+def stock_steps(stock, cases, outputs_of=real_outputs):
+    """Outputs and gradients for each pair of `training` and padding."""
+    steps = {(training, padding): step(stock.train(training), padding, outputs_of) for training, padding in cases}
+    if not all(it.isfinite().all() for output, gradients in steps.values() for it in (output, *gradients.values())):
+        raise FloatingPointError("its outputs or gradients are not finite")
+    return steps
 
 
 def compare_steps(patched, expected):
@@ -81,23 +82,6 @@ def error_without_masks(patched, expected):
     with torch.no_grad(), mock.patch.object(attention, "_attend", side_effect=unmasked) as planted:
         output = real_outputs(patched.train(), batch_for(patched, "left"))
     return relative_error(output, expected[True, "left"][0]) if planted.called else None
-
-
-def generated_logits(model, padding):
-    batch = {name: it for name, it in batch_for(model, padding).items() if not name.startswith("decoder_")}
-    options = {"max_new_tokens": _NEW_TOKENS, "eos_token_id": None, "forced_eos_token_id": None, "num_beams": 1}
-    torch.manual_seed(0)
-    output = model.eval().generate(**batch, **options, output_logits=True, return_dict_in_generate=True)
-    return torch.stack(output.logits)
-
-
-def compare_generation(patched, expected):
-    return max(
-        require_close(
-            relative_error(generated_logits(patched, side), theirs), f"generation with {side or 'no'} padding"
-        )
-        for side, theirs in expected.items()
-    )
 
 
 def pair_loss(model):

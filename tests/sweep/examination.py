@@ -3,72 +3,147 @@
 import contextlib
 import copy
 import functools
+import itertools
 
 import torch
 
 from optimum import attune
+from tests.patches.tiny import relative_error
 
 from . import comparison
 from .comparison import Fault
-from .inputs import real_outputs
-from .models import build
+from .inputs import PADDINGS, real_outputs
+from .models import build, build_classifier
+from .uses import USES
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+_TRAINING = [(True, padding) for padding in PADDINGS]
+_BOTH_MODES = list(itertools.product((True, False), PADDINGS))
+
+
+class Skipped(Exception):
+    """One check cannot be made, because stock gives nothing to compare with or the model is refused aloud."""
 
 
 def examine(model_type):
     try:
         stock = build(model_type)
-        reference, expected = _reference(stock)
-        generated = _generated(stock)
-        row = {"class": type(stock).__name__, "reference": reference, "stock_pair_fault": comparison.pair_loss(stock)}
+        # Reformer refuses backward in eval mode.
+        expected = _steps_of(stock, _TRAINING if model_type == "reformer" else _BOTH_MODES)
+        row = {"class": type(stock).__name__, "stock_pair_fault": comparison.pair_loss(stock)}
     except Exception as error:
         return {"status": NOT_RUN, "reason": _summary(error)}
     try:
-        return {"status": PASSED, **row, **_hold_against(stock, expected, generated)}
+        return {"status": PASSED, **row, **_hold_against(model_type, stock, expected)}
     except Exception as error:
         return {"status": FAILED, **row, "reason": _summary(error)}
 
 
-def _hold_against(stock, expected, generated):
+def _hold_against(model_type, stock, expected):
     patched = copy.deepcopy(stock)
     before = comparison.outline(patched)
-    # Left to itself, the padding patch would find these batches too small to pack.
-    packing = copy.deepcopy(stock)
-    packs = "padding" in _applied(attune.patch(packing, skip_padding=True))
     patches = _applied(attune.patch(patched))
+    variants = [patched, _packing(stock)] if "padding" in patches else [patched]
 
-    found = [comparison.compare_steps(copy.deepcopy(model), expected) for model in (patched, *[packing] * packs)]
+    found = [comparison.compare_steps(copy.deepcopy(model), expected) for model in variants]
     errors = dict(zip(("outputs", "gradients"), map(max, zip(*found, strict=True)), strict=True))
-    if generated:
-        errors["generation"] = comparison.compare_generation(patched, generated)
     if (planted := comparison.error_without_masks(copy.deepcopy(patched), expected)) is None:
         patches.discard("attention")  # At most that of an image or audio encoder is patched.
     elif planted > 10 * comparison.TOLERANCE:
         errors["planted"] = planted
     else:
         raise Fault(f"the comparison is blind: without masks, outputs are off by only {planted:.1e}")
+    _require_pair_loss(patched)
+
+    checks = {name: functools.partial(_compare_use, name, stock, variants) for name in USES}
+    checks["classifier"] = functools.partial(_compare_classifier, model_type)
+    checks["eager"] = functools.partial(_compare_eager, model_type, stock)
+    checks["by name"] = functools.partial(_compare_by_name, model_type, expected)
+    skipped = {}
+    for name, check in checks.items():
+        try:
+            if (error := check()) is not None:
+                errors[name] = error
+        except Skipped as reason:
+            skipped[name] = str(reason)
+        except Exception as error:
+            raise Fault(f"{name}: {_summary(error)}") from error
+
+    comparison.compare_unpatched(patched, before, stock)
+    errors = {name: float(f"{error:.1e}") for name, error in errors.items()}
+    return {"patches": sorted(patches), "errors": errors, "skipped": skipped}
+
+
+def _compare_use(name, stock, variants):
+    if stock.config.model_type == "rwkv" and name != "documents":
+        raise Skipped("stock is wrong here, in ways that `patch` repairs")
+    with _on_stock():
+        theirs = USES[name](copy.deepcopy(stock))
+        if theirs is None:
+            return None
+        if not theirs.isfinite().all():
+            raise FloatingPointError("its result is not finite")
+    results = (USES[name](copy.deepcopy(model)) for model in variants)
+    return max(comparison.require_close(relative_error(ours, theirs), "its result") for ours in results)
+
+
+def _compare_classifier(model_type):
+    with _on_stock():
+        if (stock := build_classifier(model_type)) is None:
+            return None
+        expected = _steps_of(stock, _TRAINING)
+    patched = _packing(stock)
+    _require_pair_loss(patched)
+    return max(comparison.compare_steps(patched, expected))
+
+
+def _compare_eager(model_type, default):
+    """The other checks start from the implementation that transformers chooses."""
+    if default.config._attn_implementation == "eager":
+        return None
+    with _on_stock():
+        model = build(model_type, "eager")
+        expected = _steps_of(model, _TRAINING[:2])
+    attune.patch(model)
+    return max(comparison.compare_steps(model, expected))
+
+
+def _compare_by_name(model_type, expected):
+    """With `attn_implementation="attune"` and no `patch`, a model may be refused, but must not change."""
+    if model_type in _REFERENCES:
+        return None
+    try:
+        model = build(model_type, "attune")
+    except (KeyError, ValueError) as error:
+        raise Skipped(f"refused with {_summary(error)}") from error
+    try:
+        return max(comparison.compare_steps(model, {case: expected[case] for case in _TRAINING}))
+    except NotImplementedError as error:
+        raise Skipped(f"refused with {_summary(error)}") from error
+
+
+def _packing(stock):
+    """Left to itself, the padding patch would find these batches too small to pack."""
+    model = copy.deepcopy(stock)
+    attune.patch(model, skip_padding=True)
+    return model
+
+
+def _require_pair_loss(patched):
     if cause := comparison.pair_loss(patched):
         raise Fault(f"the pair loss fails, because of the {cause}")
-    comparison.compare_unpatched(patched, before, stock)
-    return {"patches": sorted(patches), "errors": {name: float(f"{error:.1e}") for name, error in errors.items()}}
+
+
+@contextlib.contextmanager
+def _on_stock():
+    try:
+        yield
+    except Exception as error:
+        raise Skipped(f"stock fails with {_summary(error)}") from error
 
 
 def _applied(report):
     return {entry.patch for entry in report.entries if entry.applied}
-
-
-def _reference(stock):
-    """How stock is run, and its results. Two types need a way round the very faults that `patch` repairs."""
-    name, outputs_of = {
-        "rwkv": ("each row alone, without the cache", _row_by_row),
-        "xlstm": ("without the cache", functools.partial(real_outputs, use_cache=False)),
-    }.get(stock.config.model_type, (None, real_outputs))
-    expected = comparison.stock_steps(copy.deepcopy(stock), outputs_of)
-    for output, gradients in expected.values():
-        if not all(tensor.isfinite().all() for tensor in (output, *gradients.values())):
-            raise FloatingPointError("its outputs or gradients are not finite")
-    return name, expected
 
 
 def _row_by_row(model, batch):
@@ -78,13 +153,12 @@ def _row_by_row(model, batch):
     return rows if "attention_mask" in batch else rows.unflatten(0, ids.shape)
 
 
-def _generated(stock):
-    """Stock's logits for each padding at which it can generate. RWKV-4's are wrong for a batch."""
-    logits = {}
-    for padding in (None, "left") if stock.can_generate() and stock.config.model_type != "rwkv" else ():
-        with contextlib.suppress(Exception):
-            logits[padding] = comparison.generated_logits(copy.deepcopy(stock), padding)
-    return logits
+# On stock, these need a way round the very faults that `patch` repairs.
+_REFERENCES = {"rwkv": _row_by_row, "xlstm": functools.partial(real_outputs, use_cache=False)}
+
+
+def _steps_of(stock, cases):
+    return comparison.stock_steps(copy.deepcopy(stock), cases, _REFERENCES.get(stock.config.model_type, real_outputs))
 
 
 def _summary(error):

@@ -21,10 +21,20 @@ def batch_for(model, padding=None):
         ids = batch["decoder_input_ids"]
         mask = torch.arange(ids.shape[1]) < torch.tensor([[4], [ids.shape[1]], [2]])
         batch["decoder_attention_mask"] = (mask.flip(1) if padding == "left" else mask).to(ids)
+    if type(model).__name__.endswith("ForSequenceClassification") and model.config.is_encoder_decoder:
+        batch = _ending_each_row(batch, model.config.eos_token_id)
     if side_inputs := _SIDE_INPUTS.get(model.config.model_type):
         torch.manual_seed(0)
         batch |= {name: it.to(model.device) for name, it in side_inputs(*batch["input_ids"].shape).items()}
     return batch
+
+
+def _ending_each_row(batch, eos_token_id):
+    """These classifiers make the decoder's input themselves, and pool at the end-of-sequence token."""
+    batch = {name: it for name, it in batch.items() if not name.startswith("decoder_")}
+    ids = batch["input_ids"]
+    last = batch.get("attention_mask", torch.ones_like(ids)).cumsum(1).argmax(1, keepdim=True)
+    return batch | {"input_ids": ids.scatter(1, last, eos_token_id)}
 
 
 def real_outputs(model, batch, **options):

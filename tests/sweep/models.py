@@ -9,6 +9,8 @@ from transformers.models.auto import modeling_auto
 from .sizes import tiny_config
 
 MOST_ELEMENTS = 20_000_000
+# The language models inside multimodal ones, and DPR, have none of the heads below.
+_HEADLESS = [name for name in modeling_auto.MODEL_MAPPING_NAMES if name.endswith(("_text", "_text_model", "dpr"))]
 # A type is built with the first of these heads that it has.
 _HEADS = (
     (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForSeq2SeqLM),
@@ -18,13 +20,21 @@ _HEADS = (
     (modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES, transformers.AutoModelForQuestionAnswering),
     (modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForSequenceClassification),
     (modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES, transformers.AutoModelForTextEncoding),
+    (_HEADLESS, transformers.AutoModel),
 )
 TYPES = sorted({name for names, _ in _HEADS for name in names})
 
 
-def build(model_type, attn_implementation=None):
+def build_classifier(model_type):
+    """With the head of a reward model. None if the type has no such class."""
+    if model_type not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        return None
+    return build(model_type, auto=transformers.AutoModelForSequenceClassification)
+
+
+def build(model_type, attn_implementation=None, auto=None):
     """The same weights on every call, and large enough for a wrong mask to show."""
-    auto = next(auto for names, auto in _HEADS if model_type in names)
+    auto = auto or next(auto for names, auto in _HEADS if model_type in names)
     config = tiny_config(model_type)
     options = {"attn_implementation": attn_implementation, "dtype": torch.float32}
     with torch.device("meta"):

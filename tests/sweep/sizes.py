@@ -22,13 +22,14 @@ _SIZES = {
     num_global_tokens moe_num_experts linear_num_value_heads linear_num_heads index_n_heads mamba_chunk_size
     chunk_size window_size attention_window_size sliding_window_size zero_expert_num swa_num_attention_heads
     num_encoder_attention_heads num_decoder_attention_heads local_radius global_block_size""",
-    8: """head_dim d_kv d_head dim_head kv_lora_rank q_lora_rank o_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim
+    8: """head_dim d_kv d_head dim_head kv_lora_rank q_lora_rank o_lora_rank qk_rope_head_dim qk_nope_head_dim
     rotary_dim linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size ssm_state_size
     hidden_size_per_layer_input global_head_dim swa_head_dim kv_channels mamba_n_heads mamba_num_heads mamba_d_head
-    mamba_head_dim entity_vocab_size""",
+    mamba_head_dim v_head_dim entity_vocab_size""",
     16: "index_head_dim",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_expert_group",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size unpadded_vocab_size shape_vocab_size",
+    VOCABULARY: """vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size
+    unpadded_vocab_size shape_vocab_size""",
     64: "max_position_embeddings n_positions mamba_d_ssm",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}

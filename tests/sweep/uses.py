@@ -1,0 +1,83 @@
+"""Other ways to call a model. Each gives one tensor to compare, or None if the model has no such call."""
+
+import functools
+import inspect
+
+import torch
+
+from tests.patches.tiny import gradients, loss_of
+
+from .inputs import batch_for, real_outputs
+
+_NEW_TOKENS = 3
+_PROMPT = 6
+
+
+def _takes(model, *names):
+    return set(names) <= inspect.signature(model.forward).parameters.keys()
+
+
+def generation(model, padding, **options):
+    if not model.can_generate():
+        return None
+    batch = {name: it for name, it in batch_for(model, padding).items() if not name.startswith("decoder_")}
+    options |= {"max_new_tokens": _NEW_TOKENS, "eos_token_id": None, "forced_eos_token_id": None, "num_beams": 1}
+    torch.manual_seed(0)
+    return torch.stack(
+        model.eval().generate(**batch, **options, output_logits=True, return_dict_in_generate=True).logits
+    )
+
+
+def static_generation(model):
+    return generation(model, "left", cache_implementation="static") if model._can_compile_fullgraph else None
+
+
+@torch.no_grad()
+def continuation(model):
+    """Several tokens at once, after a cached prompt."""
+    if model.config.is_encoder_decoder or not model.can_generate() or not _takes(model, "past_key_values"):
+        return None
+    batch = batch_for(model, "left")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    torch.manual_seed(0)
+    cache = model.eval()(input_ids=ids[:, :_PROMPT], attention_mask=mask[:, :_PROMPT], use_cache=True).past_key_values
+    if cache is None:
+        return None
+    logits = model(input_ids=ids[:, _PROMPT:], attention_mask=mask, past_key_values=cache, use_cache=True).logits
+    return logits[mask[:, _PROMPT:].bool()]
+
+
+@torch.no_grad()
+def holes(model):
+    batch = batch_for(model, "right")
+    batch["attention_mask"][:, 1::3] = 0
+    return real_outputs(model.eval(), batch)
+
+
+@torch.no_grad()
+def documents(model):
+    if model.config.is_encoder_decoder or not _takes(model, "position_ids"):
+        return None
+    batch = batch_for(model)
+    positions = torch.arange(batch["input_ids"].shape[1]) % torch.tensor([[4], [6], [9]])
+    return real_outputs(
+        model.eval(), batch, position_ids=positions, **{"use_cache": False} if _takes(model, "use_cache") else {}
+    )
+
+
+def checkpointing(model):
+    if not model.supports_gradient_checkpointing:
+        return None
+    model.gradient_checkpointing_enable()
+    return gradients(model, loss_of(real_outputs(model.train(), batch_for(model, "left"))))
+
+
+USES = {
+    "generation": functools.partial(generation, padding=None),
+    "padded generation": functools.partial(generation, padding="left"),
+    "static generation": static_generation,
+    "continuation": continuation,
+    "holes": holes,
+    "documents": documents,
+    "checkpointing": checkpointing,
+}
