@@ -5,6 +5,7 @@ import math
 from unittest import mock
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from optimum import attune
 from optimum.attune.patches.attention import forward as attention
@@ -84,10 +85,10 @@ def error_without_masks(patched, expected):
     return relative_error(output, expected[True, "left"][0]) if planted.called else None
 
 
-def pair_loss(model):
+def pair_loss(model, broadcast=rewrite_buffers):
     """What stops two forwards and one backward, with DDP's broadcast between them: "backward", "broadcast" or None."""
     results = []
-    for cause, between in (("backward", lambda model: None), ("broadcast", rewrite_buffers)):
+    for cause, between in (("backward", lambda model: None), ("broadcast", broadcast)):
         twin = copy.deepcopy(model).train()  # A forward may update running statistics.
         chosen = sum(loss_of(real_outputs(twin, batch_for(twin, padding))) for padding in (None, "right"))
         between(twin)
@@ -100,6 +101,18 @@ def pair_loss(model):
             return cause
     require_close(gradient_error(*results), "the pair's gradients with the broadcast and without")
     return None
+
+
+def has_statistics(model):
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
+@torch.no_grad()
+def rewrite_all_but_statistics(model):
+    statistics = {id(it) for module in model.modules() if isinstance(module, _BatchNorm) for it in module.buffers()}
+    for buffer in model.buffers():
+        if id(buffer) not in statistics:
+            buffer.copy_(buffer.clone())
 
 
 def outline(model):

@@ -17,6 +17,7 @@ from .models import build, build_classifier
 from .uses import USES
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+PAIR_LOSS = "pair loss"
 _TRAINING = [(True, padding) for padding in PADDINGS]
 _BOTH_MODES = list(itertools.product((True, False), PADDINGS))
 
@@ -53,13 +54,13 @@ def _hold_against(model_type, stock, expected):
         errors["planted"] = planted
     else:
         raise Fault(f"the comparison is blind: without masks, outputs are off by only {planted:.1e}")
-    _require_pair_loss(patched)
+    needs_statistics_kept = _require_pair_loss(patched)
 
     checks = {name: functools.partial(_compare_use, name, stock, variants) for name in USES}
     checks["classifier"] = functools.partial(_compare_classifier, model_type)
     checks["eager"] = functools.partial(_compare_eager, model_type, stock)
     checks["by name"] = functools.partial(_compare_by_name, model_type, expected)
-    skipped = {}
+    skipped = {PAIR_LOSS: "BatchNorm's statistics must stay in the broadcast"} if needs_statistics_kept else {}
     for name, check in checks.items():
         try:
             if (error := check()) is not None:
@@ -130,8 +131,12 @@ def _packing(stock):
 
 
 def _require_pair_loss(patched):
-    if cause := comparison.pair_loss(patched):
-        raise Fault(f"the pair loss fails, because of the {cause}")
+    """Whether it fails only by BatchNorm's statistics, which are no constants, and which `patch` must leave."""
+    if not (cause := comparison.pair_loss(patched)):
+        return False
+    if comparison.has_statistics(patched) and not comparison.pair_loss(patched, comparison.rewrite_all_but_statistics):
+        return True
+    raise Fault(f"the pair loss fails, because of the {cause}")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,11 @@ _ZAMBA = {
     "kv_channels": ...,
 }
 
+_MROPE = {"head_dim": 8, "rope_parameters": _ROPE | {"mrope_section": [1, 1, 2], "partial_rotary_factor": 1.0}}
+_THREE_AXES = "cosmos3_edge glm4v glm4v_moe glm_image glm_ocr hunyuan_vl hy_v4_vl qwen2_5_vl qwen2_vl"
+
 FIELDS = {
+    **{f"{name}_text": _MROPE for name in _THREE_AXES.split()},
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": _BLOCK_SPARSE,
     "bigbird_pegasus": _BLOCK_SPARSE,
@@ -53,6 +57,7 @@ FIELDS = {
         "activation_sparsity_pattern": [0.95, 0.0] * 2,
         "num_kv_shared_layers": 2,
     },
+    "glm5_next_text": {"index_kpool": 2, "qk_rope_head_dim": 0},
     "granitemoehybrid": {"layer_types": _LINEAR_THEN_FULL},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from .examination import FAILED, NOT_RUN, PASSED
+from .examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).parents[2]
@@ -39,11 +39,14 @@ def markdown(record):
     versions = ", ".join(f"{name} {version}" for name, version in record["ran_on"].items())
     counts = ", ".join(f"{len(rows)} {status}" for status, rows in by_status.items())
     causes = [row["stock_pair_fault"] for row in passed.values()]
+    left = ", ".join(_code(name) for name, row in passed.items() if PAIR_LOSS in row.get("skipped", ()))
+    exception = f" but {left}, which [has BatchNorm](ddp.md#limits)" if left else ""
     parts = [
         "## Result",
         f"Run on the CPU in float32, with {versions}. Of {len(record['types'])} types: {counts}.",
         f"Among those that passed, the broadcast breaks stock's pair loss in {causes.count('broadcast')}, and stock's "
-        f"backward pass fails even without it in {causes.count('backward')}. Patched, the pair loss works in all.",
+        f"backward pass fails even without it in {causes.count('backward')}. Patched, the pair loss works in all"
+        f"{exception}.",
         _table(["`patch` applies", "Stock's pair loss", "Model types"], _groups(passed)),
         _table(["Against stock", "Types", "Relative error"], _errors(passed)),
     ]

@@ -7,7 +7,7 @@ from optimum import attune
 from optimum.attune.patches import walker
 from optimum.attune.patches.attention import forward as attention
 from tests.sweep import models
-from tests.sweep.examination import FAILED, NOT_RUN, PASSED, examine
+from tests.sweep.examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED, examine
 
 # Type: what `patch` applies.
 REPRESENTATIVES = {
@@ -35,6 +35,15 @@ def test_patched_equals_stock(model_type, patches):
     assert ("planted" in row["errors"]) == ("attention" in patches)
     if model_type not in ("bert", "rwkv", "git"):
         assert "generation" in row["errors"]
+
+
+@pytest.mark.parametrize("model_type", ["mistral_large4_text", "blt"])
+def test_learned_frequencies_and_pooled_padding(model_type):
+    if model_type not in models.TYPES:
+        pytest.skip("not in this transformers")
+    row = examine(model_type)
+    assert row["status"] == PASSED, row["reason"]
+    assert not row["skipped"].keys() & {PAIR_LOSS, "eager"}
 
 
 def assert_found(model_type, reason):

@@ -155,6 +155,8 @@ def _objection(layer: nn.Module, config: object, stock: str | None) -> str | Non
         return "its config asks for attention weights on every call"
     if usage.selects_blocks:
         return "block-sparse attention builds its mask only for eager and sdpa"
+    if stock == "eager" and config.model_type.startswith("blt"):
+        return "it pools padded positions with real ones, and eager attention gives them other values"
     if usage.extras and stock in (None, "eager"):
         return f"its attention function is not plain softmax attention: it uses {', '.join(usage.extras)}"
     return None

@@ -13,6 +13,8 @@ from .scalars import ScalarUse, scalar_use
 from .source import ModelCode
 from .table import BufferTable
 
+_ROTARY_UPDATES = "transformers.modeling_rope_utils"
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -66,6 +68,8 @@ def _check_code(code: ModelCode, owner: nn.Module, name: str) -> ScalarUse | Non
     flow = Flow(code)
     running, is_initialised_later = [], False
     for site in mentions(code, owner, name):
+        if site.scope.function.__globals__.get("__name__") == _ROTARY_UPDATES and _learns_on_fixed_frequencies(owner):
+            continue
         if code.is_set_up(site.scope):
             is_initialised_later |= site.scope.name != "__init__"
             continue
@@ -89,6 +93,12 @@ def _check_code(code: ModelCode, owner: nn.Module, name: str) -> ScalarUse | Non
     use = scalar_use(running)
     # An initialiser would fail on a plain float.
     return None if use is None or (is_initialised_later and not use.cast) else use
+
+
+def _learns_on_fixed_frequencies(rotary: nn.Module) -> bool:
+    """Only two kinds of rotary embedding run transformers' updates, and only one that learns has its table saved."""
+    kind = vars(rotary).get("rope_type")
+    return isinstance(kind, str) and "dynamic" not in kind and kind != "longrope" and bool(rotary._parameters)
 
 
 def _check_sharing(model: nn.Module, decisions: list[Decision]) -> Iterator[Decision]:
