@@ -1,6 +1,5 @@
 """What one probe saw in one module, and how many such become a few findings."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from .finding import Finding
 
 class Fault(NamedTuple):
     finding: Finding
-    cause_key: Hashable = None  # shared by faults with one cause; by default the class and the line
+    cause_key: object = None  # shared by faults with one cause; by default the class and the line
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -19,7 +18,7 @@ class Fault(NamedTuple):
 
 def merged(faults: list[Fault], paths: list[str]) -> list[Finding]:
     """One finding for each cause, placed at the first of `paths` that has it."""
-    groups: dict[Hashable, list[Finding]] = {}
+    groups: dict[object, list[Finding]] = {}
     for finding, key in faults:
         key = (finding.module_class, finding.file, finding.line) if key is None else key
         groups.setdefault((finding.kind, key, finding.patch_repairs, finding.remedy), []).append(finding)

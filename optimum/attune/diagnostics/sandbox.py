@@ -75,7 +75,7 @@ def stand_in_parameters(model: nn.Module) -> None:
     Hooks on the real ones, such as DDP's or an optimizer's, then stay silent. A wholly frozen model is unfrozen.
     """
     is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
-    stand_ins = {}
+    stand_ins: dict[int, Tensor] = {}
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             trains = parameter.requires_grad or (is_frozen and parameter.is_floating_point())

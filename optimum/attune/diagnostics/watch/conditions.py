@@ -90,7 +90,7 @@ class Conditions:
                 torch.get_device_module(device).set_rng_state(tensors[key], device)
         version, state, gaussian = saved["python_random"]
         random.setstate((version, tuple(state), gaussian))
-        if saved["numpy_random"]["bit_generator"] == type(np.random.get_bit_generator()).__name__:
+        if saved["numpy_random"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
             np.random.set_state(saved["numpy_random"])
         others = set(saved["other_mode"])
         for name, module in self._modules.items():

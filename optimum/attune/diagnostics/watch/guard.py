@@ -36,7 +36,7 @@ class Guard:
         if any(type(module).__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for module in model.modules()):
             raise ValueError("the NaN watch supports DDP and FSDP2 (fully_shard), but neither FSDP1 nor DeepSpeed")
         self._model, self._scaler = bare(model), scaler
-        self._names = {parameter: plain_name(name) for name, parameter in self._model.named_parameters()}
+        self._names: dict[Tensor, str] = {it: plain_name(name) for name, it in self._model.named_parameters()}
         if not self._names:
             raise ValueError(f"this {type(self._model).__name__} has no parameters to watch")
         self._ranks = Ranks(model, next(iter(self._names)).device)

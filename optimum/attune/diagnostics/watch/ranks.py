@@ -20,7 +20,8 @@ class Ranks:
             groups = (layer.process_group for layer in layers_of(model) if isinstance(layer, DistributedDataParallel))
             self._group = next(groups, None)
             self.count, self.rank = dist.get_world_size(self._group), dist.get_rank(self._group)
-            served = [kind.type for kind in (self._group or dist.group.WORLD)._device_types]
+            group: Any = self._group or dist.group.WORLD
+            served = [kind.type for kind in group._device_types]
             if device.type not in served:  # The parameters are offloaded.
                 self.device = torch.device(served[0])
 

@@ -90,7 +90,7 @@ class Stop:
         if not self.ranks.any(step.gap is not None):  # A model's passes may communicate, as FSDP's do.
             with mine.noting("The replay that names the origin failed"):
                 finding = replaying.diagnose(self.model, step)
-                mine.finding, mine.was_replayed = finding and finding.to_dict(), True
+                mine.finding, mine.was_replayed = None if finding is None else finding.to_dict(), True
                 if finding and saves_weights:  # The process may not survive writing a large model.
                     where = f"{self._on(self.ranks.rank)}{finding}"
                     _log.error("Saving the weights after a non-finite gradient at step %d.\n%s", number, where)
