@@ -17,7 +17,7 @@ from .inputs import batch_for, real_outputs
 TOLERANCE = 1e-4
 # A key's bias has no gradient but rounding error, so a gradient counts as at least this share of the largest.
 _SMALLEST_GRADIENT = 1e-2
-_IN_PLACE = "modified by an inplace operation"
+IN_PLACE = "modified by an inplace operation"
 
 
 class Fault(AssertionError):
@@ -96,7 +96,7 @@ def pair_loss(model, broadcast=rewrite_buffers):
         try:
             results.append(gradients_of(twin, torch.nn.functional.softplus(rejected - chosen)))
         except RuntimeError as error:
-            if _IN_PLACE not in str(error):
+            if IN_PLACE not in str(error):
                 raise
             return cause
     require_close(gradient_error(*results), "the pair's gradients with the broadcast and without")

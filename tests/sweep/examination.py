@@ -11,6 +11,7 @@ from optimum import attune
 from tests.patches.tiny import relative_error
 
 from . import comparison
+from .caches import cache_fault
 from .comparison import Fault
 from .inputs import PADDINGS, real_outputs
 from .models import build, build_classifier
@@ -72,7 +73,7 @@ def _hold_against(model_type, stock, expected):
 
     comparison.compare_unpatched(patched, before, stock)
     errors = {name: float(f"{error:.1e}") for name, error in errors.items()}
-    return {"patches": sorted(patches), "errors": errors, "skipped": skipped}
+    return {"patches": sorted(patches), "errors": errors, "skipped": skipped, "cache_fault": cache_fault(stock)}
 
 
 def _compare_use(name, stock, variants):

@@ -50,6 +50,11 @@ def markdown(record):
         _table(["`patch` applies", "Stock's pair loss", "Model types"], _groups(passed)),
         _table(["Against stock", "Types", "Relative error"], _errors(passed)),
     ]
+    if named := [_code(name) for name, row in passed.items() if row.get("cache_fault") == "named"]:
+        parts.append(
+            f"In {len(named)} types, backward fails through a carried cache, which is written in place. `patch` does "
+            f"not repair that, and [`check`](check.md) names the line in each: {', '.join(named)}."
+        )
     for status, title in ((FAILED, "Failed"), (NOT_RUN, "Not run")):
         if rows := by_status[status]:
             reasons = [[_code(name), _code(row["reason"])] for name, row in rows.items()]

@@ -21,7 +21,7 @@ def merged(faults: list[Fault], paths: list[str]) -> list[Finding]:
     groups: dict[object, list[Finding]] = {}
     for finding, key in faults:
         key = (finding.module_class, finding.file, finding.line) if key is None else key
-        groups.setdefault((finding.kind, key, finding.patch_repairs, finding.remedy), []).append(finding)
+        groups.setdefault((finding.kind, key, finding.patch_repairs), []).append(finding)
     order = {path: index for index, path in enumerate(paths)}
     findings = []
     for group in groups.values():

@@ -1,7 +1,5 @@
 """Loads a model of any kind for the command line, without running its code or unpickling its weights."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +7,7 @@ import transformers
 from transformers.utils import cached_file
 
 from ..benchmarking.model_bench import BenchError
-from ..benchmarking.model_bench.checkpoint import _failing_as, _require_safetensors
+from ..benchmarking.model_bench.checkpoint import failing_as, read_config, require_safetensors
 
 # A configuration that names no known class gets the first of these that it has.
 _HEADS = (
@@ -24,22 +22,28 @@ _HEADS = (
 
 def load(name: str, dtype: torch.dtype, with_weights: bool) -> Any:
     """The stock model of a Hub name or a folder, as the class that saved it."""
-    config = _config(name)
+    config = read_config(name)
     model_class = _model_class(name, config)
     # A configuration may name a kernel on the Hub.
     options = {"dtype": dtype, "attn_implementation": None, "experts_implementation": None}
     if not with_weights:
-        with _failing_as(f"cannot build {name}"):
+        with failing_as(f"cannot build {name}"):
             return model_class._from_config(config, **options)
     if getattr(config, "quantization_config", None):
         raise BenchError(f"{name} is quantized; use --random-weights, or load it and call attune.check in Python")
     try:
-        with _failing_as(f"cannot load the weights of {name}"):
-            _require_safetensors(name, config)
+        with failing_as(f"cannot load the weights of {name}"):
+            require_safetensors(name, config)
             if not any(_has(name, file) for file in ("model.safetensors", "model.safetensors.index.json")):
                 raise BenchError(f"{name} has no safetensors weights, and this command never unpickles a file")
             model, loading = model_class.from_pretrained(
-                name, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+                name,
+                config=config,
+                generation_config=transformers.GenerationConfig(),
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options,
             )
         if missing := sorted(loading["missing_keys"]):
             raise BenchError(f"{name} lacks {len(missing)} of {model_class.__name__}'s weights, such as {missing[0]}")
@@ -52,23 +56,8 @@ def _has(name: str, file: str) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
-def _config(name: str) -> Any:
-    if os.path.isfile(name):
-        raise BenchError(f"{name} is a file; give the folder that holds config.json and the weights")
-    if os.path.isdir(name):
-        if not Path(name, "config.json").is_file():
-            raise BenchError(f"the folder {name} has no config.json")
-    elif os.path.isabs(name) or name.startswith((".", "~")):
-        raise BenchError(f"there is no folder {name}")
-    with _failing_as(f"cannot read the configuration of {name}"):
-        fields, _ = transformers.PretrainedConfig.get_config_dict(name)
-        if fields.get("auto_map") and fields.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise BenchError(f"{name} needs code of its own, which this command never runs; use attune.check in Python")
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
 def _model_class(name: str, config: Any) -> Any:
-    with _failing_as(f"cannot find the class of {name}"):
+    with failing_as(f"cannot find the class of {name}"):
         mappings = [getattr(transformers, head) for head in _HEADS]
         found = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
         heads = [head for entry in found for head in (entry if isinstance(entry, tuple) else (entry,))]

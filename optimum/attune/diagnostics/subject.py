@@ -91,12 +91,14 @@ class Subject:
             inputs = {**inputs, "return_dict": True}
         is_decoder_side = self._core is not None and self._core.config.is_encoder_decoder
         prefix = "decoder_" if is_decoder_side else ""
-        mask, names = prefix + "attention_mask", [prefix + name for name in _SEQUENCES] + ["labels"] * is_decoder_side
+        names = [prefix + name for name in _SEQUENCES] + ["labels"] * is_decoder_side
         source = next((name for name in names if isinstance(inputs.get(name), Tensor)), None)
         if source is None or inputs[source].ndim < 2 or (length := inputs[source].shape[1]) < 2:
-            return [inputs, {name: value for name, value in inputs.items() if name != mask}]
+            return [inputs, _without(inputs, prefix + "attention_mask")]
+        # Some models want a mask over the cached tokens too, and Mamba would broadcast one token to such a mask.
+        inputs = _without(inputs, prefix + "attention_mask")
         if source != "labels":  # A segment may have no token to score.
-            inputs = {name: value for name, value in inputs.items() if name != "labels"}
+            inputs = _without(inputs, "labels")
         per_token = [
             name
             for name, value in inputs.items()
@@ -104,11 +106,14 @@ class Subject:
             if name.startswith(prefix) or name == source
         ]
         cuts = sorted({0, length // 2 * with_halves, length - 1, length})
-        # A mask covers the cached tokens too.
         return [
-            inputs | {name: inputs[name][:, 0 if name == mask else start : end].contiguous() for name in per_token}
+            inputs | {name: inputs[name][:, start:end].contiguous() for name in per_token}
             for start, end in itertools.pairwise(cuts)
         ]
+
+
+def _without(inputs: Inputs, name: str) -> Inputs:
+    return {key: value for key, value in inputs.items() if key != name}
 
 
 def _parameters(module: nn.Module) -> tuple[set[str], bool]:

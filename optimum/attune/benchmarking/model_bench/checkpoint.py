@@ -1,5 +1,6 @@
 """Loads a causal language model without running its code or unpickling its weights."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -16,21 +17,30 @@ from . import BenchError
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def load_config(name: str) -> Any:
-    """The configuration of a Hub model or a folder, if it is one that can be measured."""
+def read_config(name: str) -> Any:
+    """The configuration of a Hub model or a folder."""
+    file = Path(name, "config.json")
     if os.path.isfile(name):
         raise BenchError(f"{name} is a file; give the folder that holds config.json and the weights")
     if not os.path.isdir(name) and (os.path.isabs(name) or name.startswith((".", "~"))):
         raise BenchError(f"there is no folder {name}")
-    if os.path.isdir(name) and not Path(name, "config.json").is_file():
+    if os.path.isdir(name) and not file.is_file():
         raise BenchError(f"the folder {name} has no config.json")
-    with _failing_as(f"cannot find the model {name}"):
-        fields, _ = transformers.PretrainedConfig.get_config_dict(name)
-    if fields.get("auto_map") and fields.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise BenchError(f"{name} needs code of its own, which this command never runs")
-    with _failing_as(f"cannot read the configuration of {name}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    unreadable = f"cannot read the configuration of {name}"
+    with failing_as(unreadable if os.path.isdir(name) else f"cannot find the model {name}"):
+        has_bom = os.path.isdir(name) and file.read_bytes().startswith(codecs.BOM_UTF8)  # transformers refuses one
+        fields = json.loads(file.read_bytes()) if has_bom else transformers.PretrainedConfig.get_config_dict(name)[0]
+    with failing_as(unreadable):
+        if fields.get("auto_map") and fields.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise BenchError(f"{name} needs code of its own, which this command never runs")
+        if has_bom:
+            return transformers.AutoConfig.for_model(**fields)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
+
+def load_config(name: str) -> Any:
+    """The configuration, if it is that of a model that can be measured."""
+    config = read_config(name)
     kind = type(config)
     is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
@@ -41,7 +51,7 @@ def load_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    with _failing_as(f"cannot load the tokenizer of {name}"):
+    with failing_as(f"cannot load the tokenizer of {name}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Given no files, some tokenizers come back with an empty vocabulary instead of an error.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -51,13 +61,14 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
     """The stock model, with dropout off and none of its own generation settings."""
-    with _failing_as(f"cannot load the weights of {name}"):
-        _require_safetensors(name, config)
+    with failing_as(f"cannot load the weights of {name}"):
+        require_safetensors(name, config)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=dtype,
             attn_implementation=None,  # A configuration may name a kernel on the Hub.
+            generation_config=transformers.GenerationConfig(),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -69,7 +80,7 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def _require_safetensors(name: str, config: Any) -> None:
+def require_safetensors(name: str, config: Any) -> None:
     """Asked for safetensors that are not there, transformers would start a conversion on the Hub."""
 
     def find(file: str) -> str | None:
@@ -86,7 +97,7 @@ def _require_safetensors(name: str, config: Any) -> None:
 
 
 @contextlib.contextmanager
-def _failing_as(what: str) -> Iterator[None]:
+def failing_as(what: str) -> Iterator[None]:
     """Damaged or missing files surface as errors of many types, with advice after the first line."""
     try:
         yield
