@@ -1,5 +1,6 @@
 """A kept recording must never outlive what it froze."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -8,9 +9,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from transformers import GenerationMixin
+from transformers.models.llama import modeling_llama
 
 from optimum import attune
 from optimum.attune.patches.decoding import loop, recordings
+from tests.patches.intruders import SquashedLinears, wrap
 
 from .pairs import NEW, assert_generates_alike, assert_same, assert_same_cache, generated, pair, prompt
 
@@ -181,6 +185,31 @@ def test_the_callers_code_runs_for_every_token(kind, device, counts, request):
         head.forward = lambda x: calls.append(1) or nn.Linear.forward(head, x)
     assert_generates_alike(ordinary, replayed)
     assert (len(calls), counts.captures, kept(replayed)) == (NEW, 1, [])
+
+
+PLACES = {
+    "a part's class": lambda model: (modeling_llama.LlamaMLP, "forward"),
+    "the model's file": lambda model: (modeling_llama, "rotate_half"),
+    "the inputs": lambda model: (type(model), "prepare_inputs_for_generation"),
+    "their update": lambda model: (model, "_update_model_kwargs_for_generation"),
+    "every loop": lambda model: (GenerationMixin, "_sample"),
+    "the class's loop": lambda model: (type(model), "_sample"),
+    "a mode": None,
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_code_outside_the_modules_is_not_replayed_or_passed_over(place, device, counts, monkeypatch):
+    ordinary, replayed = pair("llama", device)
+    generated(replayed)
+    calls = []
+    if PLACES[place]:
+        wrap(monkeypatch, *PLACES[place](replayed), lambda result: calls.append(1) or result)
+    with contextlib.nullcontext() if PLACES[place] else SquashedLinears():
+        actual = generated(replayed)
+        assert calls or not PLACES[place]
+        assert_same(actual, generated(ordinary))
+    assert (counts.captures, counts.replays) == (1, NEW - 2)
 
 
 def test_few_recordings_are_kept(device, monkeypatch):

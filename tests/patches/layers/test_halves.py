@@ -1,5 +1,6 @@
 """Training layers that run as two autograd nodes, against stock."""
 
+import contextlib
 import copy
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum import attune
 from optimum.attune.backends.triton import TritonBackend
+from tests.patches.intruders import SquashedLinears, wrap
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
 
 pytest.importorskip("triton")
@@ -100,6 +102,24 @@ def test_a_layer_that_is_not_plain_runs_part_by_part(change, device):
     batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
     assert halves_in(patched(**batch).logits) == 1
     assert_matches(patched, stock, batch)
+
+
+@pytest.mark.parametrize("change", ["Linear", "linear", "activation", "mode", "default device"])
+def test_code_that_changes_every_part_of_a_class_still_runs(change, device, monkeypatch):
+    stock, patched = pair("llama", device, num_hidden_layers=1)
+    places = {
+        "Linear": (nn.Linear, "forward"),
+        "linear": (nn.functional, "linear"),
+        "activation": (type(stock.model.layers[0].mlp.act_fn), "forward"),
+    }
+    if change in places:
+        wrap(monkeypatch, *places[change], torch.tanh)
+    batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
+    with {"mode": SquashedLinears(), "default device": device}.get(change, contextlib.nullcontext()):
+        ours, theirs = (model(**batch).logits for model in (patched, stock))
+    assert halves_in(ours) == (change == "default device")
+    assert relative_error(ours, theirs) < 1e-5
+    assert relative_error(gradients(patched, loss_of(ours)), gradients(stock, loss_of(theirs))) < 1e-4
 
 
 def test_gradients_cross_a_cache_and_a_layers_output_may_be_edited(device):

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from optimum import attune
+from tests.patches.intruders import SquashedLinears, wrap
 from tests.patches.tiny import batch_for, gradients, relative_error, tiny_model
 
 pytestmark = pytest.mark.usefixtures("_small_chunks")
@@ -122,6 +123,19 @@ def test_a_head_changed_after_patching_is_left_stock(device, change, reason):
     entry = verdict(fused)
     assert not entry.applied
     assert reason in entry.detail
+
+
+def test_a_change_to_a_class_or_to_torch_is_not_passed_over(device, monkeypatch):
+    stock, fused = pair(device)
+    batch = labelled(stock, None)
+    with SquashedLinears():
+        assert_same_step(fused, stock, batch, has_logits=True)
+    for owner, change in ((nn.Linear, torch.tanh), (type(stock), lambda it: type(it)(**{**it, "loss": 2 * it.loss}))):
+        with monkeypatch.context() as scope:
+            wrap(scope, owner, "forward", change)
+            assert_same_step(fused, stock, batch, has_logits=True)
+            assert not verdict(fused).applied
+    assert_same_step(fused, stock, batch)
 
 
 def test_a_weight_that_is_gathered_on_demand_is_left_stock():

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 from optimum import attune
+from tests.patches.intruders import wrap
 from tests.patches.tiny import LENGTH, batch_for, relative_error, tiny_config, tiny_model
 
 from .cases import PACKED, PADDED, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
@@ -91,6 +92,19 @@ def test_hooks_and_unknown_layers_see_the_batch(device):
     for model in (stock, patched):
         model.model.layers[0].mlp = Mixer()
     assert_same_tokens(patched, stock, batch, PADDED)
+
+
+def test_a_forward_that_is_replaced_on_its_class_sees_the_batch(device, monkeypatch):
+    stock, patched = pair("llama", device)
+    batch = batch_for(stock, "right")
+    assert_same_tokens(patched, stock, batch, PACKED)
+    with monkeypatch.context() as scope:
+        wrap(scope, type(stock.model.layers[0].mlp), "forward", Mixer())
+        assert_same_tokens(patched, stock, batch, PADDED)
+    for owner in (type(stock), type(stock.model)):
+        with monkeypatch.context() as scope:
+            wrap(scope, owner, "forward", lambda output: output)
+            assert not padding_entry(tiny_model("llama")).applied
 
 
 def test_a_compiled_model_keeps_its_shapes(device):

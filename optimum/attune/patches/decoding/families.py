@@ -10,16 +10,23 @@ from transformers import DynamicCache, GenerationMixin
 from ..attention.setting import NAME
 from ..binding import is_stock
 from ..static.steps import is_recurrent
+from .fingerprint import is_library_code
 
 _ONE_MASK = ("llama", "mistral", "gemma", "phi3", "gpt2")
 _MASK_PER_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
+def has_stock_loop(model: Any) -> bool:
+    return type(model)._sample is GenerationMixin._sample and is_library_code(GenerationMixin._sample)
+
+
 def objection(model: Any) -> str | None:
-    if type(model)._sample is not GenerationMixin._sample:
+    if not has_stock_loop(model):
         return "it has a decoding loop of its own"
     if not is_stock(model, "prepare_inputs_for_generation"):
         return "a wrapper prepares its inputs for each token"  # As PEFT's prompt tuning does.
+    if not all(map(is_library_code, (model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation))):
+        return "other code prepares its inputs for each token"
     if is_recurrent(model):
         return None
     config = model.config

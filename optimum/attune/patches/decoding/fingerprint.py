@@ -5,6 +5,7 @@ Tensors' contents are left out, since a replay reads them anew.
 
 import functools
 import inspect
+import sys
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from ...backends import graphs
 from ...backends.registry import all_backends, requested_name
+from ..layers.known import calls_are_intercepted, out_of_module
 
 _OURS = "optimum.attune."
 # Code that does the same for every token. Any other may count, log or branch, so it has to run each time.
@@ -24,6 +26,7 @@ _STEADY = (
     "transformers.modeling_utils",  # the hook that gradient checkpointing puts on the embeddings
     _OURS,
 )
+_LIBRARIES = frozenset({"torch", "transformers", "peft", "kernels", *sys.stdlib_module_names})
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = (nn.Parameter, Tensor)
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, type, FunctionType})
@@ -33,15 +36,17 @@ def fingerprint(model: nn.Module, device: torch.device) -> list[object] | None:
     """None if a replay would skip something that has to happen at every token, such as a hook."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return None
-    if torch._C._len_torch_dispatch_stack():
+    if torch._C._len_torch_dispatch_stack() or calls_are_intercepted():
         return None
     found: list[object] = [device, graphs.settings(device), requested_name(), *all_backends().values()]
     seen: set[int] = set()
+    kinds: set[Any] = set()
     for path, module in model.named_modules(remove_duplicate=False):
         fields = vars(module)
         kind: Any = type(module)
         if not _is_steady_class(kind, kind.forward) or not _has_steady_code(fields, kind):
             return None
+        kinds.add(kind)
         found += path, kind, kind.forward
         for name, tensor in (*fields["_parameters"].items(), *fields["_buffers"].items()):
             if tensor is not None:
@@ -51,7 +56,21 @@ def fingerprint(model: nn.Module, device: torch.device) -> list[object] | None:
         for name, value in fields.items():
             if name not in _BOOKKEEPING:
                 found += name, value if type(value) in _SCALARS else _frozen(value, device, seen)
-    return found
+    return found if all(is_library_code(kind.forward) for kind in kinds) else None
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether no other code stands in for it, wraps it, or has replaced a function that a model's file calls in it."""
+    queue = [_function(function)]
+    for code in queue:
+        home = _home(code)
+        if home.partition(".")[0] not in _LIBRARIES and not home.startswith(_OURS):
+            return False
+        reached = [getattr(code, "__wrapped__", None)]
+        if isinstance(code, FunctionType) and home.startswith("transformers.models."):
+            reached += (out_of_module(code.__globals__.get(name)) for name in code.__code__.co_names)
+        queue += (it for it in map(_function, reached) if isinstance(it, FunctionType) and it not in queue)
+    return True
 
 
 @functools.lru_cache(maxsize=256)

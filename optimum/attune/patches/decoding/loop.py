@@ -31,7 +31,7 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     shelf = vars(model).get(SHELF)
     if shelf is None or torch.compiler.is_compiling() or getattr(model, "_is_replica", False):
         return model_class.generate(model, *args, **kwargs)
-    if not graphs.can_replay(model.device):
+    if not graphs.can_replay(model.device) or not families.has_stock_loop(model):
         shelf.clear()
         with graphs.working():
             return model_class.generate(model, *args, **kwargs)

@@ -17,7 +17,7 @@ from ...ops._layers import can_fuse_on, fusing_backend, glu, rms_norm
 from ..attention.replay import request_for
 from ..binding import bind, is_bound, unbind
 from .halves import in_halves
-from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, has_hooks, is_bare, kind_of
+from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, has_hooks, is_bare, kind_of, linear_is_stock
 from .rewiring import redecorated, with_fused_rotary
 
 CHOICE = "_attune_layers"  # the attribute that holds a module's Choice
@@ -177,8 +177,12 @@ def _plain_weight(projection: nn.Module, x: Tensor) -> Tensor | None:
     """The weight in the dtype of `x`, if it trains and the module does nothing but multiply by it in that dtype."""
     if type(projection) is not nn.Linear or not torch.is_grad_enabled() or not is_bare(projection):
         return None
-    weight = projection.weight
-    if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or projection.bias is not None:
+    held = projection._parameters  # Quicker than the attributes, but FSDP1 and replicas keep their tensors elsewhere.
+    are_held = "weight" in held and "bias" in held
+    weight, bias = (held["weight"], held["bias"]) if are_held else (projection.weight, projection.bias)
+    if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or bias is not None:
+        return None
+    if not linear_is_stock():
         return None
     if torch._C._is_any_autocast_enabled() and autocast_is_on(x.device.type):
         return weight.to(x.dtype) if torch.get_autocast_dtype(x.device.type) == x.dtype else None

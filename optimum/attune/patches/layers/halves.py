@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...ops._layers import halves_backend
 from ..attention.forward import attention_forward
-from .known import NORMS, Kind, activation_of, attention_extras, has_hooks, is_bare, kind_of
+from .known import NORMS, Kind, activation_of, attention_extras, has_hooks, is_bare, kind_of, linear_is_stock
 from .rewiring import has_known_rotary
 
 # The norms before the attention and the MLP, then those after each.
@@ -42,7 +42,7 @@ def in_halves(
     projections = [
         inside[name] for name in ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
     ]
-    if not all(map(_is_plain_linear, projections)):
+    if not linear_is_stock() or not all(map(_is_plain_linear, projections)):
         return None
     weights, biases = ([it._parameters[name] for it in projections] for name in ("weight", "bias"))
     if [it is None for it in biases] not in ([True] * 7, [False] * 3 + [True] * 4):
@@ -82,7 +82,10 @@ def _fused_kind(part: nn.Module, ours: Mapping[Any, Any]) -> Kind | None:
 
 
 def _is_plain_linear(part: nn.Module) -> bool:
-    return type(part) is nn.Linear and is_bare(part) and len(part._parameters) == 2
+    """Hooks on all modules are not looked for again: they have ruled out the attention."""
+    if type(part) is not nn.Linear or "forward" in vars(part) or len(part._parameters) != 2:
+        return False
+    return not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks)
 
 
 def _shared_setting(norms: list[Any], ours: Mapping[Any, Any]) -> tuple[float, bool] | None:

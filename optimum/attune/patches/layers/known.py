@@ -10,8 +10,10 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
+from torch.overrides import _get_current_function_mode_stack
 from transformers import activations
 
 ROTARY = "apply_rotary_pos_emb"
@@ -19,6 +21,7 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", 
 _HOMES = frozenset(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES)
 # They rename an argument, checkpoint a layer, and route calls to kernels from the Hub.
 _DECORATOR_HOMES = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels.")
+_IDLE_MODES = ("torch.utils._device", "optimum.attune.")
 
 
 class Kind(Enum):
@@ -62,6 +65,11 @@ _ACTIVATIONS = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.GELUActivation: "gelu",
 }
+# None for a class whose `forward` was already replaced when this file was imported.
+_OWN_FORWARDS = {
+    kind: kind.forward if getattr(kind.forward, "__globals__", None) is vars(inspect.getmodule(kind)) else None
+    for kind in (nn.Linear, *_ACTIVATIONS)
+}
 
 
 @functools.cache
@@ -94,16 +102,41 @@ def has_own_norm(norm: nn.Module) -> bool:
 
 
 def activation_of(module: object) -> str | None:
-    return _ACTIVATIONS.get(type(module))
+    kind: Any = type(module)
+    return _ACTIVATIONS[kind] if kind in _ACTIVATIONS and kind.forward is _OWN_FORWARDS[kind] else None
+
+
+def linear_is_stock() -> bool:
+    """Whether a bare `nn.Linear` only multiplies. Fake quantisation, for one, may change them all at once."""
+    is_torchs = nn.Linear.forward is _OWN_FORWARDS[nn.Linear] and nn.functional.linear is torch._C._nn.linear
+    return is_torchs and not calls_are_intercepted()
+
+
+def calls_are_intercepted() -> bool:
+    """Whether a `TorchFunctionMode` is open, other than ours, which only count, and torch's default device."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_function_stack():
+        return False
+    return not all(type(mode).__module__.startswith(_IDLE_MODES) for mode in _get_current_function_mode_stack())
+
+
+def homes(function: object) -> list[str]:
+    """Where a function and all that it wraps are defined. A wrapper copies `__module__`, but keeps its own globals."""
+    inner = getattr(function, "__wrapped__", None)
+    return [getattr(function, "__globals__", {}).get("__name__", ""), *(() if inner is None else homes(inner))]
 
 
 @functools.cache
 def is_half_rotation(rotary: Any, rotate_half: Any) -> bool:
     """Whether a model's file pairs channel i with i + R/2."""
-    if isinstance(rotary, nn.Module):  # The `kernels` package wraps the function in a module.
-        rotary = inspect.getclosurevars(type(rotary).forward).nonlocals.get("func")
     known = ("unsqueeze rotate_half", "unsqueeze shape torch cat rotate_half")
-    return _names(rotary) in known and _names(rotate_half) == "shape torch cat"
+    return _names(out_of_module(rotary)) in known and _names(rotate_half) == "shape torch cat"
+
+
+def out_of_module(function: Any) -> Any:
+    """The `kernels` package wraps some of a file's functions in modules."""
+    if isinstance(function, nn.Module):
+        return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    return function
 
 
 def handed_on(forward: Any) -> frozenset[str]:

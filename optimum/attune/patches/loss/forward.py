@@ -10,9 +10,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ...ops._loss import linear_cross_entropy
 from ..binding import is_stock
+from ..layers.known import homes, linear_is_stock
 from .sharded_head import inside_hooks, is_sharded_linear
 
 SETTING = "_attune_loss"  # the attribute that holds a model's Setting, while its loss is fused
+FOREIGN_FORWARD = "its class's forward is not transformers' own"
 _HEAD_ONLY = ("labels", "logits_to_keep", "return_dict")
 
 
@@ -21,6 +23,16 @@ class Setting(NamedTuple):
     is_capped: bool  # whether the family applies `final_logit_softcapping`
     output: type
     backend: str | None
+
+
+def family_of(model: nn.Module) -> Any:
+    """The class whose `forward` the model has."""
+    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+
+
+def has_own_forward(family: Any) -> bool:
+    *decorators, home = homes(family.forward)
+    return home == family.__module__ and all(it.startswith("transformers.") for it in decorators)
 
 
 def obstacle(model: Any) -> str | None:
@@ -36,6 +48,10 @@ def obstacle(model: Any) -> str | None:
         return "its head has hooks"
     if hasattr(head, "_hf_hook") or not is_stock(head, "forward"):
         return "its head's forward is wrapped"
+    if not linear_is_stock():
+        return "torch's Linear is replaced or intercepted"
+    if not torch.compiler.is_compiling() and not has_own_forward(family_of(model)):
+        return FOREIGN_FORWARD
     if (
         every_module._global_forward_pre_hooks
         or every_module._global_forward_hooks

@@ -12,7 +12,7 @@ from ...backends.registry import all_backends
 from ..binding import assign
 from ..report import Entry
 from ..wrapping import can_wrap, unwrap, wrap
-from .forward import SETTING, Setting, loss_forward, obstacle
+from .forward import FOREIGN_FORWARD, SETTING, Setting, family_of, has_own_forward, loss_forward, obstacle
 
 _NAME = "loss"
 _GPT2 = "GPT2LMHeadModel"
@@ -54,7 +54,7 @@ def _switch(model: Any, backend: str | None, rollback: ExitStack) -> str:
         backend = getattr(vars(model).get(SETTING), "backend", None)
     elif not hasattr(all_backends()[backend], "linear_cross_entropy"):
         backend = None  # It was named for the operations that it has.
-    family = _family(model)
+    family = family_of(model)
     parameters = inspect.signature(family.forward).parameters.values()
     positional = tuple(it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD)[1:]
     output = CausalLMOutputWithCrossAttentions if family.__name__ == _GPT2 else CausalLMOutputWithPast
@@ -65,17 +65,12 @@ def _switch(model: Any, backend: str | None, rollback: ExitStack) -> str:
     return f"in training, returns the loss without logits; runs on {runs_on}"
 
 
-def _family(model: nn.Module) -> Any:
-    """The class whose `forward` the model has."""
-    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-
-
 def _objection(model: Any) -> str | None:
     if SETTING in vars(model):
         return None
-    family = _family(model)
+    family = family_of(model)
     if family.__name__ not in _FAMILIES or not family.__module__.startswith("transformers.models."):
         return "its forward is not known to end in a linear head and a plain cross-entropy"
-    if getattr(inspect.unwrap(family.forward), "__globals__", {}).get("__name__") != family.__module__:
-        return "its class's forward is not transformers' own"
+    if not has_own_forward(family):
+        return FOREIGN_FORWARD
     return None if can_wrap(model) else "its forward is already replaced"

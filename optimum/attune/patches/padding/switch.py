@@ -13,6 +13,7 @@ from . import families
 from .forward import base_forward
 from .heads import head_forward
 from .setting import SETTING, Setting
+from .watchers import is_untouched
 
 _REPLACED = "its forward is already replaced"
 _WRAPPERS = ("peft.", "torch.nn.parallel.", "torch.distributed.", "torch._dynamo.")
@@ -40,14 +41,14 @@ def restore_padding(model: nn.Module) -> None:
 
 def _switch(base: nn.Module, head: nn.Module | None, wanted: bool | None, rollback: ExitStack) -> tuple[bool, str]:
     earlier = vars(base).get(SETTING)
-    if reason := families.objection(base.config) or (None if earlier or can_wrap(base) else _REPLACED):
+    if reason := families.objection(base.config) or (None if earlier or _is_stock(base) else _REPLACED):
         return False, reason
     if wanted is None and earlier is not None:
         wanted = earlier.wanted
     alone, reason = head is None, None
     if head is not None:
         name, reading = type(head).__name__, families.reading_of(head)
-        if reading is not None and base in head.children() and (SETTING in vars(head) or can_wrap(head)):
+        if reading is not None and base in head.children() and (SETTING in vars(head) or _is_stock(head)):
             wrap(head, head_forward, rollback)
             assign(head, SETTING, Setting(_parameters(head), reading=reading), rollback)
         elif families.reads_all_positions(head):
@@ -63,6 +64,10 @@ def _switch(base: nn.Module, head: nn.Module | None, wanted: bool | None, rollba
     if wanted is False:
         reason = "skip_padding is off"
     return reason is None, reason or "runs its layers on real tokens only"
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return can_wrap(module) and is_untouched(type(module).forward)
 
 
 def _owner(modules: dict[str, nn.Module], path: str) -> nn.Module | None:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
 from ..binding import Bound
+from ..layers.known import homes
 from ..wrapping import forward_in_place
 
 # Sharding and checkpointing pass activations along unread, and what transformers collects is unpacked afterwards.
@@ -23,6 +24,7 @@ _PER_TOKEN = (
     "torch.nn.modules.container",
     "peft.tuners.lora.",
 )
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.", "bitsandbytes.", "optimum.attune.")
 _PER_TOKEN_CLASSES = (
     nn.Linear,
     nn.Embedding,
@@ -42,12 +44,13 @@ def is_watched(base: Any) -> bool:
         return True
     embedding = base.get_input_embeddings()
     family = next(owner.__module__ for owner in type(base).__mro__ if owner.__module__.startswith("transformers."))
-    queue = list(base._modules.values())
+    queue, kinds = list(base._modules.values()), set()
     for module in queue:
         if module is None or module is embedding:
             continue
         fields = module.__dict__
-        if not _is_per_token(module.__class__, family) or fields.get("_compiled_call_impl") is not None:
+        kinds.add(module.__class__)
+        if fields.get("_compiled_call_impl") is not None:
             return True
         if fields["_backward_hooks"] or fields["_backward_pre_hooks"]:
             return True
@@ -59,7 +62,13 @@ def is_watched(base: Any) -> bool:
         if is_replaced and (held := forward_in_place(module)) is not None and not _is_bystander(held):
             return True
         queue += fields["_modules"].values()
-    return False
+    return not all(_is_per_token(kind, family) and is_untouched(kind.forward) for kind in kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def is_untouched(forward: object) -> bool:
+    """Whether no other code has replaced or wrapped this `forward` on its class."""
+    return all(home.startswith(_LIBRARIES) for home in homes(forward))
 
 
 @functools.cache
