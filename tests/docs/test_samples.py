@@ -1,0 +1,90 @@
+"""Each page's Python samples run in order, as a reader would paste them."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoTokenizer
+
+from optimum import attune
+from optimum.attune.backends import registry
+from tests.examples.saved_models import save_model
+
+from .pages import PAGES, fences_of, run_samples
+
+FINCH = "RWKV/v6-Finch-1B6-HF"
+# A folder with a model's name is loaded in its place. Only the first pages that a user meets get the real weights.
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M": "llama",
+    "google-bert/bert-base-uncased": "bert",
+    "RWKV/rwkv-4-169m-pile": "rwkv",
+    FINCH: "rwkv6",
+}
+PRETRAINED = ("README.md", "docs/getting-started.md")
+ON_GAUDI = "docs/hpu.md"  # tests/hpu_sim runs it
+WITH_SAMPLES = [page for page in PAGES if fences_of(page, "python") and page != ON_GAUDI]
+
+
+def has_a_process_group(request):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+
+
+def has_a_padding_token_and_a_tuned_state(request):
+    AutoTokenizer.from_pretrained(FINCH, pad_token="</s>").save_pretrained(FINCH)  # as the World tokenizer has
+    torch.save({f"blocks.{layer}.att.time_state": torch.randn(2, 16, 16) for layer in range(2)}, "state.pth")
+
+
+def has_its_own_registry(request):
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    monkeypatch.setattr(registry, "_backends", dict(registry.all_backends()))
+    monkeypatch.setattr(registry, "_choices", {})
+
+
+READER = {
+    "docs/ddp.md": has_a_process_group,
+    "docs/models.md": has_a_padding_token_and_a_tuned_state,
+    "docs/backends.md": has_its_own_registry,
+}
+
+# What the comments and the text around the samples promise, given the samples' variables and what they printed.
+CLAIMS = {
+    "README.md": lambda it, out: "patched  attention" in out and it["model"].config._attn_implementation == "sdpa",
+    "docs/backends.md": lambda it, out: "mine" in registry.all_backends(),
+    "docs/budgets.md": lambda it, out: "clone" in out and "sample.py:" in out,
+    "docs/check.md": lambda it, out: (
+        re.sub(r"\S*sample\.py", "sample.py", out) == fences_of("docs/check.md", "text")[0]
+    ),
+    "docs/ddp.md": lambda it, out: "position_ids" in out and not list(it["model"].buffers()),
+    "docs/getting-started.md": lambda it, out: (
+        "The river" in out and torch.equal(it["stock"].lm_head.weight, it["model"].lm_head.weight.cpu())
+    ),
+    "docs/loss.md": lambda it, out: it["output"].logits is None and it["model"].lm_head.weight.grad.any(),
+    "docs/models.md": lambda it, out: torch.allclose(
+        it["second"].logits, it["model"](it["ids"]).logits[:, 2:], atol=1e-4
+    ),
+    "docs/nan-watch.md": lambda it, out: "step 3" in out and attune.replay(it["model"], it["path"]).subject == "exp",
+    "docs/rwkv4.md": lambda it, out: any(part.grad.any() for part in it["learned"]),
+}
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.pretrained] * (page in PRETRAINED)) for page in WITH_SAMPLES]
+)
+def test_the_samples_run(page, request, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, model_type in STAND_INS.items():
+        if page not in PRETRAINED and name in "".join(fences_of(page, "python")):
+            save_model(Path(name), model_type)
+    if page in READER:
+        READER[page](request)
+    capsys.readouterr()
+    variables = run_samples(page)
+    if page in CLAIMS:
+        assert CLAIMS[page](variables, capsys.readouterr().out)
+
+
+def test_no_claim_is_passed_over():
+    assert {*CLAIMS, *READER, *PRETRAINED} <= set(WITH_SAMPLES)
