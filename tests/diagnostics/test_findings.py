@@ -1,6 +1,7 @@
 """What `check` says. A fault that it names is also provoked here without it."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -122,6 +123,8 @@ def test_a_decay_given_as_a_factor(inputs, device):
 # One for each kind of recurrent cache. `make sweep` holds every type to the same.
 @pytest.mark.parametrize("model_type", ["mamba", "mamba2", "qwen3_next", "lfm2"])
 def test_a_cache_is_named_if_backward_fails_through_it(model_type):
+    if model_type == "qwen3_next" and find_spec("fla"):
+        pytest.skip("stock then calls flash-linear-attention's GPU kernels, on CPU tensors too")
     model = models.build(model_type)
     findings = attune.check(model)
     assert bool(findings) == fails_across_segments(model)

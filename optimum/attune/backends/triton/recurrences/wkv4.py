@@ -27,7 +27,7 @@ TILINGS = {
     "step": (256, 4, 1),
     "gradient_sums": (256, 4, TILE),
     "gradient": (128, 4, TILE),
-    "join": (32, 1, 16),
+    "join": (32, 1, 8),  # 16 segments at once would take five times as long to compile.
     "totals": (16, 4, 128),
 }
 _ABSENT = (None, None, None)
