@@ -168,11 +168,12 @@ def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
     # The gate's two processes share a device, and two sets of the large model's logits do not fit in 80 GB.
     fits_twice = gated if size is SMALL else ()
     yield case(f"causal-lm {llama} B{size.batch} T{length}", rivals=partial(causal_lm, size), gated=fits_twice)
-    yield case(f"generate {llama} {size.prompt}+{size.prompt}", rivals=partial(generate, size), gated=gated)
+    # Small calls wait on the host, whose speed varies far more than a GPU's.
+    timing = {"min_rounds": 150, "max_rounds": 150}
+    generation = partial(case, timing=timing) if size is SMALL else case
+    yield generation(f"generate {llama} {size.prompt}+{size.prompt}", rivals=partial(generate, size), gated=gated)
 
     tiny = replace(TINY, dtype=size.dtype)
-    # These wait on the host, whose speed varies far more than a GPU's.
-    timing = {"seconds": 2.0, "min_rounds": 20}
     for kind, trains in (("step", True), ("forward", False)):
         title = f"tiny unpadded {kind} Llama-{tiny.layers}x{tiny.hidden} B{tiny.batch} T{tiny.length}"
         yield case(title, rivals=partial(unpadded, tiny, trains), timing=timing)

@@ -16,6 +16,7 @@ from transformers.models.gemma import modeling_gemma
 from transformers.models.llama import modeling_llama
 
 from optimum import attune
+from optimum.attune.benchmarking import count_budget
 from optimum.attune.ops._layers import rms_norm
 from optimum.attune.patches.layers import forwards, restore_layers, rewiring, switch_layers
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
@@ -221,7 +222,7 @@ def test_without_a_fusing_backend_the_bits_are_stock(calls):
     stock, fused = pair("qwen3", "cpu", None)
     batch = short_batch(stock)
     fused(**batch)
-    assert not any("forward" in vars(part) for part in fused.model.layers[0].children())
+    assert [name for name, part in fused.model.layers[0].named_children() if "forward" in vars(part)] == ["self_attn"]
     with attune.use_backend("reference"):
         fused(**batch)
     assert calls == {"rms_norm": 9, "rotary": 2, "glu": 2}
@@ -287,6 +288,26 @@ def test_a_later_wrapper_outlives_unpatch(calls):
 class ShiftedNorm(modeling_gemma.GemmaRMSNorm):
     def _norm(self, x):
         return super()._norm(x) + 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cpus_rotary_embedding_has_stocks_bits_in_fewer_operations(family, dtype):
+    plain = tiny_model(family).to(dtype)
+    rolled = copy.deepcopy(plain)
+    attune.patch(plain, fuse_layers=False)
+    attune.patch(rolled)
+    batch, steps = batch_for(plain, "left"), []
+    rewiring._signs.cache_clear()
+    with torch.inference_mode():
+        rolled(**batch)
+    for model in (rolled, plain):
+        model(**batch)
+        with count_budget() as budget:
+            logits = model(**batch).logits
+            steps.append((logits, gradients(model, loss_of(logits)), budget))
+    torch.testing.assert_close(steps[0][:2], steps[1][:2], rtol=0, atol=0)
+    assert steps[0][2].total.operations < steps[1][2].total.operations
 
 
 @pytest.mark.gpu

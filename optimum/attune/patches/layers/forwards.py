@@ -18,7 +18,7 @@ from ..attention.replay import request_for
 from ..binding import bind, is_bound, unbind
 from .halves import in_halves
 from .known import LAYERS, MLPS, NORMS, Kind, activation_of, handed_on, has_hooks, is_bare, kind_of, linear_is_stock
-from .rewiring import redecorated, with_fused_rotary
+from .rewiring import redecorated, with_fused_rotary, with_rolled_rotary
 
 CHOICE = "_attune_layers"  # the attribute that holds a module's Choice
 
@@ -88,11 +88,14 @@ def _layer_body(stock: Any, kind: Kind | None, named: frozenset[str], layer: Any
 
 
 def _set_idle(layer: nn.Module, choice: Choice, device: torch.device | None) -> None:
-    """While a layer is idle its parts are stock: even a method that only hands on costs a tiny model 2%."""
+    """While a layer is idle its parts are stock: even a method that only hands on costs a tiny model 2%.
+
+    On a CPU the attention keeps ours, for its shorter rotary embedding.
+    """
     choice.idle_on = device
     for part in layer.modules():
         if vars(part).get(CHOICE) is choice and (ours := PART_FORWARDS.get(kind_of(type(part).forward))):
-            if device is None:
+            if device is None or (device.type == "cpu" and ours is attention_forward):
                 bind(part, {"forward": ours}, ExitStack())
             elif is_bound(part, "forward", ours):
                 unbind(part, {"forward": ours})
@@ -139,8 +142,11 @@ def _fused_norm(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, 
 def attention_forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
     forward = type(attention).forward
     choice = attention.__dict__.get(CHOICE, _OFF)
-    if choice.fuses and not is_compiling() and kind_of(forward) is Kind.ATTENTION:
-        forward = with_fused_rotary(forward, choice.request)
+    if choice.wanted and not is_compiling():
+        if not choice.fuses:
+            forward = with_rolled_rotary(forward)
+        elif kind_of(forward) is Kind.ATTENTION:
+            forward = with_fused_rotary(forward, choice.request)
     return forward(attention, *args, **kwargs)
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...ops._checks import is_transformed
 from ...ops._layers import fusing_backend, rotary, rotary_problem
-from .known import ROTARY, is_half_rotation
+from .known import ROTARY, Kind, is_half_rotation, kind_of
 
 
 class _Overlay(dict[str, Any]):
@@ -34,9 +36,20 @@ def redecorated(forward: Any, replacement: Callable[..., Any]) -> Callable[..., 
 
 @functools.cache
 def with_fused_rotary(forward: Any, request: str | None) -> Callable[..., Any]:
-    """A second function on `forward`'s code, in which the name of the rotary embedding means ours."""
+    return _with_rotary(forward, functools.partial(_rotary, _namespace_of(forward), request))
+
+
+@functools.cache
+def with_rolled_rotary(forward: Any) -> Callable[..., Any]:
+    if kind_of(forward) is not Kind.ATTENTION:
+        return forward
+    return _with_rotary(forward, functools.partial(_rolled_rotary, _namespace_of(forward)))
+
+
+def _with_rotary(forward: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A second function on `forward`'s code, in which the name of the rotary embedding means `ours`."""
     body = inspect.unwrap(forward)
-    namespace = _Overlay(body.__globals__, **{ROTARY: functools.partial(_rotary, body.__globals__, request)})
+    namespace = _Overlay(body.__globals__, **{ROTARY: ours})
     return redecorated(forward, FunctionType(body.__code__, namespace, None, body.__defaults__, body.__closure__))
 
 
@@ -59,3 +72,20 @@ def _rotary(namespace: dict[str, Any], request: str | None, *args: Tensor, **kwa
         if backend := fusing_backend("rotary", request, q, cos):
             return rotary(q, k, cos, sin, backend=backend)
     return namespace[ROTARY](*args, **kwargs)
+
+
+def _rolled_rotary(namespace: dict[str, Any], *args: Tensor, **kwargs: Any) -> Any:
+    """Stock's bits in fewer operations: the halves trade places in one roll, and the table takes the sign."""
+    if len(args) == 4 and not kwargs and _is_known(namespace) and not is_transformed():
+        q, k, cos, sin = args
+        dim = q.shape[-1]
+        if type(q) is type(sin) is Tensor and q.is_cpu and sin.shape[-1] == k.shape[-1] == dim and dim % 2 == 0:
+            cos, sin = cos.unsqueeze(1), sin.unsqueeze(1) * _signs(dim, sin.dtype)
+            return q * cos + q.roll(dim // 2, -1) * sin, k * cos + k.roll(dim // 2, -1) * sin
+    return namespace[ROTARY](*args, **kwargs)
+
+
+@functools.cache
+def _signs(dim: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():  # It outlives whatever mode is open now.
+        return torch.tensor([-1] * (dim // 2) + [1] * (dim // 2), dtype=dtype, device="cpu")
