@@ -34,7 +34,7 @@ class Size:
 
 LARGE = Size(16, 2048, 32, 128_256, torch.bfloat16, batch=16, length=1024, prompt=128)
 SMALL = Size(2, 256, 4, 2048, torch.float32, batch=8, length=256, prompt=16)
-SMOLLM2 = Size(30, 576, 9, 49_152, torch.float32, batch=8, length=128, prompt=0, mlp=1536, group=3)
+SMOLLM2 = Size(30, 576, 9, 49_152, torch.float32, batch=8, length=128, prompt=16, mlp=1536, group=3)
 TINY = replace(SMALL, batch=2, length=16)
 
 
@@ -188,5 +188,12 @@ CASES = (
         "cpu",
         partial(reward_pair, SMOLLM2),
         timing={"min_rounds": 4},
+    ),
+    Case(
+        "model",
+        f"generate SmolLM2-135M {SMOLLM2.prompt}+{SMOLLM2.prompt}",
+        "cpu",
+        partial(generate, SMOLLM2),
+        timing={"min_rounds": 30},
     ),
 )

@@ -87,3 +87,20 @@ def test_own_clock_leaves_out_waiting_for_a_core_on_one_thread_only(monkeypatch)
     for threads, reading in ((1, 7.0), (2, 10.0)):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         assert meters.meter_for("cpu").own_clock() == reading
+
+
+def test_no_sample_pays_for_the_depth_of_its_callers_stack():
+    resource = pytest.importorskip("resource")
+    faults = []
+
+    def below(depth, call):
+        return below(depth - 1, call) if depth else call()
+
+    def rival():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(200):
+            below(300, int)  # further than one chunk of frames reaches
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+    time_rivals({"deep": rival}, "cpu", min_rounds=3, max_rounds=3, sample_seconds=1e-6, memory=False)
+    assert min(faults[-3:]) < 100

@@ -93,11 +93,23 @@ def time_rivals(
             for name in shuffler.sample(list(timings), len(timings)):
                 with dropped_on_error(name):
                     timings[name].calls_per_sample = repeats
-                    timings[name].samples.append(meter.elapsed(rivals[name], repeats))
+                    timings[name].samples.append(_on_a_roomy_stack(meter.elapsed, rivals[name], repeats))
                 gc.collect(0)
             if progress:
                 progress(done, rounds)
     return timings
+
+
+def _on_a_roomy_stack(function: Callable[..., float], *arguments: Any) -> float:
+    """CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever calls cross a chunk's end.
+
+    Which rival pays for that depends on how deep the caller is, and it moves a small model's time by up to 10%.
+    A frame of just over 128 KiB gets a chunk of 256, whose rest holds all the calls below it.
+    """
+    return function(*arguments)
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=2**14)
 
 
 def _first_call(

@@ -78,9 +78,11 @@ def _rolled_rotary(namespace: dict[str, Any], *args: Tensor, **kwargs: Any) -> A
     """Stock's bits in fewer operations: the halves trade places in one roll, and the table takes the sign."""
     if len(args) == 4 and not kwargs and _is_known(namespace) and not is_transformed():
         q, k, cos, sin = args
-        dim = q.shape[-1]
-        if type(q) is type(sin) is Tensor and q.is_cpu and sin.shape[-1] == k.shape[-1] == dim and dim % 2 == 0:
-            cos, sin = cos.unsqueeze(1), sin.unsqueeze(1) * _signs(dim, sin.dtype)
+        dim = k.shape[-1]
+        if type(q) is type(sin) is Tensor and q.is_cpu and sin.shape == cos.shape and sin.shape[2:] == (dim,):
+            sin = sin * _signs(dim, sin.dtype)
+            if sin.shape[0] != 1:  # One row's tables broadcast over the heads as they are.
+                cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
             return q * cos + q.roll(dim // 2, -1) * sin, k * cos + k.roll(dim // 2, -1) * sin
     return namespace[ROTARY](*args, **kwargs)
 
