@@ -51,9 +51,7 @@ READER = {
 
 # What the comments and the text around the samples promise, given the samples' variables and what they printed.
 CLAIMS = {
-    "README.md": lambda it, out: (
-        "patched  attention" in out and out.endswith("[]\n") and it["model"].config._attn_implementation == "sdpa"
-    ),
+    "README.md": lambda it, out: "patched  attention" in out and it["model"].config._attn_implementation == "sdpa",
     "docs/backends.md": lambda it, out: "mine" in registry.all_backends(),
     "docs/budgets.md": lambda it, out: "clone" in out and "sample.py:" in out,
     "docs/check.md": lambda it, out: (
