@@ -183,7 +183,8 @@ def _plain_weight(projection: nn.Module, x: Tensor) -> Tensor | None:
     """The weight in the dtype of `x`, if it trains and the module does nothing but multiply by it in that dtype."""
     if type(projection) is not nn.Linear or not torch.is_grad_enabled() or not is_bare(projection):
         return None
-    held = projection._parameters  # Quicker than the attributes, but FSDP1 and replicas keep their tensors elsewhere.
+    # Quicker than the attributes, but FSDP1 and replicas keep their tensors elsewhere.
+    held: dict[str, Any] = projection._parameters
     are_held = "weight" in held and "bias" in held
     weight, bias = (held["weight"], held["bias"]) if are_held else (projection.weight, projection.bias)
     if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or bias is not None:

@@ -65,10 +65,11 @@ _ACTIVATIONS = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.GELUActivation: "gelu",
 }
+_BYPASSED_CLASSES: tuple[type[nn.Module], ...] = (nn.Linear, *_ACTIVATIONS)
 # None for a class whose `forward` was already replaced when this file was imported.
 _OWN_FORWARDS = {
     kind: kind.forward if getattr(kind.forward, "__globals__", None) is vars(inspect.getmodule(kind)) else None
-    for kind in (nn.Linear, *_ACTIVATIONS)
+    for kind in _BYPASSED_CLASSES
 }
 
 
