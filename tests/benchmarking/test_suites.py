@@ -137,7 +137,8 @@ def test_only_plain_buffers_die_in_the_study(monkeypatch, ways):
 
 
 def test_record_writes_both_forms_alike(tmp_path):
-    options = ["--device=cpu", "-k=generate", f"--store={tmp_path}", f"--benchmark-json={tmp_path / 'plain.json'}"]
+    options = ["--device=cpu", "-k=tiny and forward"]
+    options += [f"--store={tmp_path}", f"--benchmark-json={tmp_path / 'plain.json'}"]
     options += ["--commit=0123456789abcdef 2026-01-02T03:04:05+00:00 Do a thing", "--dirty", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "perf.record", *options]
     done = subprocess.run(command, cwd=store.REPOSITORY, capture_output=True, text=True)

@@ -22,7 +22,8 @@ def attention_calls():
     def step_spy(query, key, value, mask, backend, options):
         step = plain_step(query, key, value, mask, backend, options)
         if step is not None:
-            given = {"causal": mask.causal, "scale": options["scaling"], "key_mask": mask.key_mask, "backend": backend}
+            given = {name: getattr(mask, name) for name in ("causal", "key_mask", "cu_seqlens")}
+            given |= {"scale": options["scaling"], "backend": backend}
             calls.append({**attention.__kwdefaults__, **given, "requested": registry.requested_name(backend)})
         return step
 

@@ -87,7 +87,7 @@ def test_a_fault_in_decoding_alone_is_found(monkeypatch):
         model.lm_head.register_forward_hook(lambda module, inputs, out: out * 1.001 if out.shape[1] == 1 else out)
 
     after_each_patch(monkeypatch, spoil)
-    assert_found("bloom", "generation with no padding")
+    assert_found("bloom", "generation: its result")
 
 
 def test_a_constant_left_in_the_broadcast_is_found(monkeypatch):
@@ -96,8 +96,8 @@ def test_a_constant_left_in_the_broadcast_is_found(monkeypatch):
 
 
 def test_what_unpatch_leaves_behind_is_found(monkeypatch):
-    after_each_patch(monkeypatch, lambda model: setattr(model.lm_head, "left_behind", True))
-    assert_found("bloom", "unpatch does not restore lm_head")
+    after_each_patch(monkeypatch, lambda model: setattr(model.transformer.ln_f, "left_behind", True))
+    assert_found("bloom", "unpatch does not restore transformer.ln_f")
 
 
 def test_a_model_that_hides_a_wrong_mask_does_not_pass(monkeypatch):
