@@ -8,6 +8,7 @@ import transformers
 
 from optimum.attune.backends.reference import ReferenceBackend
 from optimum.attune.benchmarking.model_bench import measure, text
+from tests.patches.spies import attention_calls
 
 QUICK = ("--batch-size", 2, "--length", 32, "--new-tokens", 3, "--rounds", 2, "--dtype", "float32")
 PROSE = "The quick brown fox jumps over the lazy dog.\nPack my box with five dozen jugs.\n"
@@ -70,6 +71,12 @@ def test_json_holds_both_tasks_and_progress_goes_to_stderr(cli, folder, device):
         assert task["stock"]["tokens_per_second"] == pytest.approx(task["tokens"] / task["stock"]["seconds"])
         assert len(task["patched"]["samples"]) == 2
     assert "generation: round 2 of 2" in outcome.err
+
+
+def test_the_patched_reward_pair_runs_on_real_tokens_only(cli, folder):
+    with attention_calls() as calls:
+        assert cli("bench", folder, *QUICK).code == 0
+    assert calls[0]["cu_seqlens"].tolist() == [0, 32, 36]
 
 
 def test_an_inexact_first_cosine_is_not_blamed_on_the_patch(cli, folder, monkeypatch):

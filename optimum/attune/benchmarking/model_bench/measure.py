@@ -56,7 +56,9 @@ def fitted_sizes(asked: dict[str, int | None], defaults: Sizes, text_tokens: int
 def patched_twin(stock: Any) -> tuple[Any, Any]:
     """A patched copy on the same weights, so that both models fit wherever one does, and its report."""
     twin = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    return twin, patch(twin)
+    report = patch(twin)
+    patch(twin.base_model, skip_padding=True)  # The reward pair's own head reads real tokens only.
+    return twin, report
 
 
 @torch.no_grad()
