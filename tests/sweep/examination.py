@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import re
 
 import torch
 
@@ -168,5 +169,6 @@ def _steps_of(stock, cases):
 
 
 def _summary(error):
-    text = " ".join(str(error).split())[:200]
+    text = re.sub(r"/\S*/(?:site|dist)-packages/", "", str(error))  # The record must not depend on where it was made.
+    text = " ".join(text.split())[:200]
     return text if isinstance(error, Fault) else f"{type(error).__name__}: {text}"

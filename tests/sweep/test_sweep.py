@@ -116,3 +116,11 @@ def test_a_model_that_stays_large_is_refused_before_it_is_built(monkeypatch):
     row = examine("gpt2")
     assert row["status"] == NOT_RUN
     assert "the limit is 20,000,000" in row["reason"]
+
+
+def test_a_reason_does_not_say_where_the_libraries_are_installed(monkeypatch):
+    def build(model_type):
+        raise ValueError("not in '/home/me/.venv/lib/python3.11/site-packages/transformers/a.py'")
+
+    monkeypatch.setattr("tests.sweep.examination.build", build)
+    assert examine("gpt2")["reason"] == "ValueError: not in 'transformers/a.py'"
