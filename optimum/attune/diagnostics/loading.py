@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
 from ..benchmarking.model_bench import BenchError
-from ..benchmarking.model_bench.checkpoint import failing_as, read_config, require_safetensors
+from ..benchmarking.model_bench.checkpoint import failing_as, has_safetensors, read_config, require_safetensors
 
 # A configuration that names no known class gets the first of these that it has.
 _HEADS = (
@@ -34,7 +33,7 @@ def load(name: str, dtype: torch.dtype, with_weights: bool) -> Any:
     try:
         with failing_as(f"cannot load the weights of {name}"):
             require_safetensors(name, config)
-            if not any(_has(name, file) for file in ("model.safetensors", "model.safetensors.index.json")):
+            if not has_safetensors(name):
                 raise BenchError(f"{name} has no safetensors weights, and this command never unpickles a file")
             model, loading = model_class.from_pretrained(
                 name,
@@ -50,10 +49,6 @@ def load(name: str, dtype: torch.dtype, with_weights: bool) -> Any:
     except BenchError as error:
         raise BenchError(f"{str(error).rstrip('.')}; --random-weights needs the configuration only") from error
     return model
-
-
-def _has(name: str, file: str) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
 def _model_class(name: str, config: Any) -> Any:

@@ -80,17 +80,21 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def has_safetensors(name: str) -> bool:
+    return any(_find(name, file) for file in (_WEIGHTS, _INDEX))
+
+
+def _find(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
 def require_safetensors(name: str, config: Any) -> None:
     """Asked for safetensors that are not there, transformers would start a conversion on the Hub."""
-
-    def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-    if find("adapter_config.json"):
+    if _find(name, "adapter_config.json"):
         raise BenchError(f"{name} holds an adapter; merge it into its base model first")
-    entry = getattr(config, "transformers_weights", None) or (_WEIGHTS if find(_WEIGHTS) else _INDEX)
+    entry = getattr(config, "transformers_weights", None) or (_WEIGHTS if _find(name, _WEIGHTS) else _INDEX)
     files = [entry]
-    if entry.endswith(".json") and (index := find(entry)):
+    if entry.endswith(".json") and (index := _find(name, entry)):
         files = list(json.loads(Path(index).read_bytes())["weight_map"].values())
     if not all(file.endswith(".safetensors") for file in files):
         raise BenchError(f"{name} has no safetensors weights, and this command never unpickles a file")
