@@ -4,9 +4,10 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from . import ops
+from .api import patch, stats, unpatch
 from .backends.base import Backend, BackendError, Call
 from .backends.registry import register_backend, use_backend
-from .models.auto import (
+from .loaders import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
@@ -21,7 +22,7 @@ from .models.rwkv6.config import Rwkv6Config
 from .models.rwkv6.model import Rwkv6ForCausalLM, Rwkv6ForSequenceClassification, Rwkv6Model
 from .models.rwkv6.tokenizer import Rwkv6Tokenizer
 from .patches.attention import register_names as _register_names
-from .patches.walker import patch, unpatch
+from .patches.legacy import register_old_names as _register_old_names
 
 if TYPE_CHECKING:
     from .diagnostics.checking import check
@@ -56,6 +57,7 @@ __all__ = [
     "patch",
     "register_backend",
     "replay",
+    "stats",
     "unpatch",
     "use_backend",
 ]
@@ -79,3 +81,4 @@ def __getattr__(name: str) -> Any:
 
 _register_names()
 _register_models()
+_register_old_names(patch)

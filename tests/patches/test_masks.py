@@ -7,9 +7,9 @@ import transformers
 from transformers import masking_utils as masks
 
 from optimum.attune.backends import devices
-from optimum.attune.patches.attention.mask import Mask
+from optimum.attune.runtime.mask import Mask
 from optimum.attune.patches.attention.mask_builder import build_mask
-from optimum.attune.patches.attention.mask_rule import read_rule
+from optimum.attune.runtime.mask_rule import read_rule
 
 DOCUMENTS = torch.tensor([[0, 0, 0, 1, 2, 2], [0, 0, 0, 0, 0, 1]])
 CAUSAL = masks.causal_mask_function

@@ -1,5 +1,9 @@
 """The few facts about devices that code outside the backends needs."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 
 from . import gaudi_bridge
@@ -44,3 +48,22 @@ def submit_work(device: torch.device) -> None:
     """End the graph that such a device is recording, and start it. This does not wait."""
     if defers_work(device) and not isinstance(found := gaudi_bridge.find(), str):
         found.mark_step()
+
+
+def skips_padding(device: torch.device) -> bool:
+    """Whether batches of ever new shapes are known to run well there."""
+    return device.type in ("cpu", "cuda")
+
+
+def packing_cost(tokens: torch.Tensor) -> int:
+    """What packing costs a layer, in tokens times the hidden size squared: for each row on a CPU, once on a GPU."""
+    return len(tokens) * 2**20 if tokens.is_cpu else 2**28
+
+
+def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
+    """Start copying a tensor to the host. The function that is returned waits for that alone, and gives an array."""
+    if not tensor.is_cuda:
+        return lambda: np.from_dlpack(tensor.cpu())
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record(torch.cuda.current_stream(tensor.device))
+    return lambda: done.synchronize() or copy.numpy()

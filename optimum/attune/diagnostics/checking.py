@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..api import patch
 from ..patches.report import Report
-from ..patches.walker import patch
 from . import probes
 from .faults import Fault, merged
 from .finding import Finding

@@ -1,1 +1,1 @@
-"""How a loaded model is rewired: one walker, a table of small reversible patches, and the report."""
+"""How a loaded model is rewired: one Patcher that applies and undoes, one module for each patch, and the report."""

@@ -1,27 +1,28 @@
-"""RWKV-6 and GSA call `ops` themselves. Patching them only ties them to a backend, and reports them."""
+"""RWKV-6 and GSA call `ops` themselves. Patching them only sets their options, and reports them."""
 
-from contextlib import ExitStack
+from typing import Any
 
 from torch import nn
 
+from ..models.recurrent.backbone import Backbone
 from ..models.recurrent.layers import Recurrence
-from .report import Entry
+from .patcher import Patcher
 
 
-def tie_backend(model: nn.Module, backend: str | None, rollback: ExitStack) -> list[Entry]:
-    """`backend=None` keeps an earlier choice."""
-    entries = []
-    for path, layer in model.named_modules():
-        if isinstance(layer, Recurrence):
-            if backend is not None:
-                rollback.callback(setattr, layer, "backend", layer.backend)
-                layer.backend = backend
-            how = "the fastest backend for each call" if layer.backend is None else f"backend {layer.backend!r}"
-            entries.append(Entry(layer.operation, path, True, f"{type(layer).__name__}: runs on {how}"))
-    return entries
+def tie_own_models(patcher: Patcher) -> None:
+    for layer in patcher.each(Recurrence):
+        layer.backend = backend = patcher.asked.backend or layer.backend
+        how = "the fastest backend for each call" if backend is None else f"backend {backend!r}"
+        patcher.report(layer.operation, layer, True, f"runs on {how}")
+    for backbone in patcher.each(Backbone):
+        if patcher.asked.split_documents is not None:
+            backbone.split_documents = patcher.asked.split_documents
 
 
-def release_backend(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Recurrence):
-            layer.backend = None
+def release_own_models(model: nn.Module) -> None:
+    module: Any
+    for module in model.modules():
+        if isinstance(module, Recurrence):
+            module.backend = None
+        elif isinstance(module, Backbone):
+            vars(module).pop("split_documents", None)

@@ -11,7 +11,7 @@ _RECURRENT = ("rwkv4", "wkv6", "gsa")
 class Entry:
     """One decision about one place in a model."""
 
-    patch: str  # which row of the table: docs/patching.md lists the names
+    patch: str  # docs/api.md lists the names
     path: str  # dotted name of the module or buffer; "" is the model itself
     applied: bool
     detail: str  # what was done, or why not
@@ -24,6 +24,14 @@ class Report:
     model: str  # the model's class name
     entries: tuple[Entry, ...]
 
+    @classmethod
+    def of(cls, model: str, entries: list[Entry]) -> "Report":
+        """A recurrent layer is attention by its name only: where its own patch reports it, that entry is the one."""
+        claimed = {entry.path for entry in entries if entry.patch in _RECURRENT}
+        return cls(
+            model, tuple(it for it in entries if it.patch != "attention" or it.applied or it.path not in claimed)
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
         return {"version": FORMAT_VERSION, "model": self.model, "entries": [asdict(entry) for entry in self.entries]}
@@ -32,6 +40,9 @@ class Report:
         groups: dict[Entry, list[str]] = {}
         for entry in self.entries:
             pattern = ".".join("*" if part.isdigit() else part for part in entry.path.split("."))
+            if entry.patch == "constant":  # A user has nothing to do about any one of them.
+                entry = replace(entry, detail=entry.detail.partition(": ")[2])
+                pattern = "buffers"
             groups.setdefault(replace(entry, path=pattern), []).append(entry.path)
         applied = sum(entry.applied for entry in self.entries)
         lines = [f"{self.model}: {applied} patched, {len(self.entries) - applied} left as stock"]
@@ -41,9 +52,3 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
-
-
-def without_superseded(entries: list[Entry]) -> tuple[Entry, ...]:
-    """A recurrent layer is attention by its name only: where its own patch reports it, that entry is the one."""
-    claimed = {entry.path for entry in entries if entry.patch in _RECURRENT}
-    return tuple(entry for entry in entries if entry.patch != "attention" or entry.applied or entry.path not in claimed)

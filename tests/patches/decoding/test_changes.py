@@ -13,14 +13,16 @@ from transformers import GenerationMixin
 from transformers.models.llama import modeling_llama
 
 from optimum import attune
-from optimum.attune.patches.decoding import loop, recordings
+from optimum.attune.patches.decoding import loop
+from optimum.attune.patches.state import STATE, state_of
+from optimum.attune.runtime import graph_cache
 from tests.patches.intruders import SquashedLinears, wrap
 
 from .pairs import NEW, assert_generates_alike, assert_same, assert_same_cache, generated, pair, prompt
 
 
 def kept(model):
-    return vars(model)[recordings.SHELF].kept
+    return state_of(model).caches[loop.GRAPHS].kept
 
 
 def train_a_step(model):
@@ -213,22 +215,22 @@ def test_code_outside_the_modules_is_not_replayed_or_passed_over(place, device, 
 
 
 def test_few_recordings_are_kept(device, monkeypatch):
-    monkeypatch.setattr(recordings, "MAX_KEPT", 2)
+    monkeypatch.setattr(graph_cache, "MAX_KEPT", 2)
     _, replayed = pair("llama", device)
     for rows in (1, 2, 3):
         generated(replayed, prompt(replayed, rows=rows))
     assert [len(it.tokens) for it in kept(replayed)] == [2, 3]
-    monkeypatch.setattr(recordings, "MAX_KEPT_BYTES", kept(replayed)[1].bytes)
+    monkeypatch.setattr(graph_cache, "MAX_KEPT_BYTES", kept(replayed)[1].bytes)
     generated(replayed, prompt(replayed, rows=1))
     assert [len(it.tokens) for it in kept(replayed)] == [1]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gsa"])
 def test_a_large_recording_is_freed_when_the_call_ends(family, device, monkeypatch):
-    monkeypatch.setattr(recordings, "MAX_KEPT_BYTES", 100)
-    alive, record = [], recordings.Recording.record
+    monkeypatch.setattr(graph_cache, "MAX_KEPT_BYTES", 100)
+    alive, record = [], graph_cache.Recording.record
     monkeypatch.setattr(
-        recordings.Recording, "record", lambda it, *args: alive.append(weakref.ref(it)) or record(it, *args)
+        graph_cache.Recording, "record", lambda it, *args: alive.append(weakref.ref(it)) or record(it, *args)
     )
     assert_same_cache(*assert_generates_alike(*pair(family, device)))
     assert [it() for it in alive] == [None]
@@ -247,7 +249,7 @@ def test_switching_off_frees_the_recordings_and_is_remembered(device, counts):
     assert_generates_alike(ordinary, replayed)
     assert counts.captures == 2
     attune.unpatch(replayed)
-    assert not {"generate", recordings.SHELF} & set(vars(replayed))
+    assert not {"generate", STATE} & set(vars(replayed))
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from optimum import attune
-from optimum.attune.backends.triton import TritonBackend
 from tests.patches.intruders import SquashedLinears, wrap
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
 
 pytest.importorskip("triton")
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
-
-
-@pytest.fixture(autouse=True)
-def _quick_attention(device, monkeypatch):
-    """Triton's attention is slow in the interpreter, and has tests of its own."""
-    if device.type != "cuda":
-        reference = attune.backends.registry.REFERENCE.attention
-        monkeypatch.setattr(TritonBackend, "attention", lambda self, *args, **options: reference(*args, **options))
 
 
 def pair(family, device, skip_padding=None, **fields):

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import pickle
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -18,7 +19,9 @@ from transformers.models.llama import modeling_llama
 from optimum import attune
 from optimum.attune.benchmarking import count_budget
 from optimum.attune.ops._layers import rms_norm
-from optimum.attune.patches.layers import forwards, restore_layers, rewiring, switch_layers
+from optimum.attune.patches.layers import attention, fuse_layers, layer, mlp, norm
+from optimum.attune.patches.patcher import Patcher
+from optimum.attune.patches.state import Options
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
 
 # For each family, the norms of one layer.
@@ -36,20 +39,19 @@ def kernels():
 def calls(monkeypatch):
     """How often each fused operation has run, with every layer run part by part."""
     counts = collections.Counter()
-    monkeypatch.setattr(forwards, "in_halves", lambda *arguments: None)
+    monkeypatch.setattr(layer, "_as_two_nodes", lambda *arguments: None)
 
     def counted(operation, *args, **kwargs):
-        counts[operation.__name__] += 1
+        counts.update([operation.__name__] * (threading.current_thread() is threading.main_thread()))  # not in trials
         return operation(*args, **kwargs)
 
-    for module, name in ((forwards, "rms_norm"), (forwards, "glu"), (rewiring, "rotary")):
+    for module, name in ((norm, "rms_norm"), (mlp, "glu"), (attention, "rotary")):
         monkeypatch.setattr(module, name, functools.partial(counted, getattr(module, name)))
     return counts
 
 
 def fuse(model, backend):
-    """This patch alone: attention is slow in the interpreter."""
-    return switch_layers(model, None, backend, ExitStack())
+    return attune.patch(model, backend, skip_padding=False)
 
 
 def pair(family, device, backend, **fields):
@@ -117,7 +119,7 @@ def test_the_residual_add_is_part_of_the_norm(family, monkeypatch):
         return rms_norm(x, weight, residual, **options)
 
     added, (_, fused) = [], pair(family, "cpu", "reference")
-    monkeypatch.setattr(forwards, "rms_norm", spy)
+    monkeypatch.setattr(norm, "rms_norm", spy)
     fused(**short_batch(fused))
     assert sum(added) == 2
 
@@ -222,7 +224,7 @@ def test_without_a_fusing_backend_the_bits_are_stock(calls):
     stock, fused = pair("qwen3", "cpu", None)
     batch = short_batch(stock)
     fused(**batch)
-    assert [name for name, part in fused.model.layers[0].named_children() if "forward" in vars(part)] == ["self_attn"]
+    assert not calls
     with attune.use_backend("reference"):
         fused(**batch)
     assert calls == {"rms_norm": 9, "rotary": 2, "glu": 2}
@@ -269,10 +271,10 @@ def test_the_switch_is_remembered_and_unpatch_leaves_nothing(device, calls):
 @pytest.mark.parametrize("wanted", [True, False])
 def test_a_failed_patch_is_undone(wanted):
     model = tiny_model("llama")
-    switch_layers(model, not wanted, None, ExitStack())
+    attune.patch(model, fuse_layers=not wanted)
     fields = [dict(vars(module)) for module in model.modules()]
-    with ExitStack() as rollback:
-        switch_layers(model, wanted, "reference", rollback)
+    with pytest.raises(ZeroDivisionError):
+        Patcher(model, Options("reference", fuse_layers=wanted)).apply([fuse_layers, lambda patcher: 1 / 0])
     assert [vars(module) for module in model.modules()] == fields
 
 
@@ -280,7 +282,7 @@ def test_a_later_wrapper_outlives_unpatch(calls):
     stock, fused = pair("llama", "cpu", "reference")
     for module in fused.model.layers[0].modules():
         module.forward = functools.partial(lambda inner, *args, **kwargs: inner(*args, **kwargs), module.forward)
-    restore_layers(fused)
+    attune.unpatch(fused)
     assert torch.equal(fused(**short_batch(stock)).logits, stock(**short_batch(stock)).logits)
     assert not calls
 
@@ -298,7 +300,7 @@ def test_the_cpus_rotary_embedding_has_stocks_bits_in_fewer_operations(family, d
     attune.patch(plain, fuse_layers=False)
     attune.patch(rolled)
     batch, steps = batch_for(plain, "left"), []
-    rewiring._signs.cache_clear()
+    attention._signs.cache_clear()
     with torch.inference_mode():
         rolled(**batch)
     for model in (rolled, plain):
@@ -329,12 +331,11 @@ def test_a_changed_part_stays_stock_and_is_reported(calls):
 
     stock, patched = changed(), changed()
     found = details(attune.patch(patched, "reference"))
-    assert "_norm is not" in found["model.layers.0.input_layernorm"][1]
-    assert "replaced or wrapped" in found["model.layers.0.post_attention_layernorm"][1]
-    assert "neither SiLU nor GELU" in found["model.layers.0.mlp"][1]
+    assert found["model.layers.0"] == (True, "GemmaDecoderLayer: fused where backend 'reference' has them: rotary embedding")
     assert not found["model.layers.1"][0]
+    assert "replaced or wrapped" in found["model.layers.1"][1]
     assert_matches(patched, stock, short_batch(stock))
-    assert calls == {"rotary": 1}
+    assert calls == {"rotary": 1, "rms_norm": 1}  # the final one
 
 
 def test_a_later_change_to_the_models_file_is_honoured(monkeypatch, calls):
@@ -347,9 +348,39 @@ def test_a_later_change_to_the_models_file_is_honoured(monkeypatch, calls):
     assert calls == {"glu": 2}
 
 
-def test_another_family_is_left_alone():
-    """OLMo 2's norm uses the same names as Llama's, and rounds elsewhere."""
-    model = tiny_model("olmo2")
-    entries = fuse(model, "reference")
-    assert [(entry.applied, "is not known" in entry.detail) for entry in entries] == [(False, True)] * 2
-    assert not any("forward" in vars(module) for module in model.modules())
+@pytest.mark.parametrize(("family", "expected"), [("olmo2", {"glu": 2}), ("nanochat", {}), ("mixtral", {"rms_norm": 5, "rotary": 2})])
+def test_only_the_parts_that_give_our_numbers_are_fused(family, expected, calls):
+    """OLMo 2's norm rounds elsewhere than Llama's, and NanoChat's rotary embedding turns the other way."""
+    stock, fused = pair(family, "cpu", "reference")
+    assert_matches(fused, stock, short_batch(stock))
+    assert calls == expected
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, change=lambda x: x):
+        super().__init__()
+        self.weight, self.small, self.change = nn.Parameter(torch.linspace(0.5, 2, 32)), 1e-3, change
+
+    def forward(self, x):
+        wide = self.change(x.float())
+        return (wide * (wide.square().mean(-1, keepdim=True) + self.small) ** -0.5).to(x.dtype) * self.weight
+
+
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [(lambda x: x, True), (lambda x: x.clamp(-50, 50), False), (torch.Tensor.detach, False), (lambda x: x + 1e-5, False)],
+    ids=["the same", "clamped", "detached", "shifted"],
+)
+def test_a_part_of_the_users_own_is_judged_by_its_numbers(change, is_fused, calls):
+    stock, fused = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))
+    for model in (stock, fused):
+        model.model.layers[0].post_attention_layernorm = OwnNorm(change)
+    fuse(fused, "reference")
+    assert_matches(fused, stock, short_batch(stock))
+    assert calls["rms_norm"] == 2 + is_fused
+
+
+def test_a_model_on_the_meta_device_is_recognised():
+    with torch.device("meta"):
+        report = fuse(tiny_model("qwen3"), "reference")
+    assert all(detail.endswith("gated activation, norms, rotary embedding") for _, detail in details(report).values())

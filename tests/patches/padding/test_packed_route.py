@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from optimum import attune
-from optimum.attune.patches.padding import survey
+from optimum.attune.backends import devices
 from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import LENGTH, batch_for, relative_error
 
@@ -162,7 +162,7 @@ def test_a_call_reads_the_device_once(family, padding, device, monkeypatch):
     if padding == "scored":
         batch["labels"] = batch["input_ids"]
     # As on an accelerator; the portable backend, unlike the CPU's own, looks at no values.
-    monkeypatch.setattr(survey.devices, "reads_are_free", lambda tensor: False)
+    monkeypatch.setattr(devices, "reads_are_free", lambda tensor: False)
     with attune.use_backend("portable"), host_reads_and_copies() as reads:
         patched(**batch)
     assert reads.count == 1

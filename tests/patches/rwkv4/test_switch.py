@@ -15,7 +15,7 @@ from torch import nn
 from transformers.models.rwkv import modeling_rwkv
 
 from optimum import attune
-from optimum.attune.patches import walker
+from optimum.attune import api
 from tests.patches.rwkv4.tiny import (
     LAYERS,
     WIDTH,
@@ -52,8 +52,8 @@ def assert_skips_padding(model, weights=None, tolerance=1e-4):
 
 
 def own_entries(report):
-    """A machine with a GPU adds one for decoding."""
-    return [entry for entry in report.entries if entry.patch != "decoding"]
+    """Without those for the fast paths of transformer models."""
+    return [entry for entry in report.entries if entry.patch not in ("padding", "layers", "loss", "decoding")]
 
 
 def test_the_report():
@@ -161,7 +161,7 @@ def test_a_patch_that_fails_leaves_the_model_as_it_was(monkeypatch):
     model = stock_model()
     backends_used(model)
     before, weights = snapshot(model), copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(walker, "repair_constants", lambda model: 1 / 0)
+    monkeypatch.setattr(api, "PATCHES", (*api.PATCHES, lambda patcher: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         attune.patch(model)
     assert snapshot(model) == before
@@ -200,7 +200,7 @@ def test_offloaded_weights(patch_first):
     for module in (model, *model.rwkv.blocks):
         hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
     accelerate.cpu_offload(model, execution_device=torch.device("cpu"))
-    assert all(entry.applied for entry in attune.patch(model).entries)
+    assert all(entry.applied for entry in own_entries(attune.patch(model)))
     assert_skips_padding(model)
     attune.unpatch(model)
     assert backends_used(model.train()) == []
@@ -210,7 +210,7 @@ def test_offloaded_weights(patch_first):
 def test_accelerates_mixed_precision_wraps_and_unwraps():
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     model = accelerator.prepare(patched_model())
-    assert all(entry.applied for entry in attune.patch(model).entries)
+    assert all(entry.applied for entry in own_entries(attune.patch(model)))
     assert_skips_padding(model, tolerance=0.1)
     assert_skips_padding(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
@@ -273,7 +273,7 @@ def test_a_subclass_that_changes_no_method_is_patched():
     model = stock_model()
     for module in (model, model.rwkv, model.rwkv.blocks[0], model.rwkv.blocks[0].attention):
         subclassed(module)
-    assert all(entry.applied for entry in attune.patch(model).entries)
+    assert all(entry.applied for entry in own_entries(attune.patch(model)))
     assert_skips_padding(model)
 
 
@@ -297,6 +297,6 @@ def test_a_look_alike_is_reported():
             super().__init__()
             self.time_decay, self.time_first = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
 
-    (entry,) = attune.patch(nn.Sequential(RwkvSelfAttention())).entries
+    (entry,) = own_entries(attune.patch(nn.Sequential(RwkvSelfAttention())))
     assert (entry.patch, entry.path, entry.applied) == ("rwkv4", "0", False)
     assert "not part of transformers' own RwkvModel" in entry.detail

@@ -20,6 +20,7 @@ State = Sequence[Tensor | None] | RecurrentCache
 class Backbone(RecurrentPreTrainedModel):
     _input_embed_layer = "embeddings"
     embeddings: nn.Embedding
+    split_documents = True  # `patch` may switch it off for calls with a mask
 
     def _state_shapes(self) -> Shapes:
         raise NotImplementedError
@@ -61,7 +62,7 @@ class Backbone(RecurrentPreTrainedModel):
             attention_mask: `[B, T]`, 0 for tokens to skip, wherever they are. Columns for earlier tokens may lead.
             inputs_embeds: `[B, T, C]`, in place of `input_ids`.
             state: An earlier output's `state` or cache; also taken as `cache` or `past_key_values`. It is only read.
-            position_ids: `[B, T]`. With no mask and no state, a new document starts where they do not count on.
+            position_ids: `[B, T]`. With no state, a document starts where they start again; with no mask, at any jump.
             cu_seqlens: `[N + 1]` boundaries of the documents in a single row; also taken as `cu_seq_lens_q`.
             use_cache: Whether to return the state after the last token.
             output_hidden_states: Whether to return each layer's input, and the normalised output.
@@ -73,6 +74,8 @@ class Backbone(RecurrentPreTrainedModel):
         batch, length = hidden.shape[:2]
         cache = self._cache_for(batch, state, kwargs.get("cache"), kwargs.get("past_key_values"))
         cu_seqlens = kwargs.get("cu_seq_lens_q") if cu_seqlens is None else cu_seqlens
+        if attention_mask is not None and not self.split_documents:
+            position_ids = None
         request = Request(
             layout_of(hidden, attention_mask, position_ids, cu_seqlens, carried=cache is not None),
             keep_state=bool(self.config.use_cache if use_cache is None else use_cache),

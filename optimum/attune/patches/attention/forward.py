@@ -2,20 +2,27 @@
 
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from ... import _compat
 from ...backends.registry import use_backend
+from ...families import family_of
 from ...ops import attention
 from ...ops._attention_step import Step, attention_step
-from .inspection import usage_of
-from .mask import Mask, additive
-from .replay import request_for, weights_are_collected
-from .setting import SETTING
+from ...runtime.mask import Mask, additive
+from ..state import STATE
+from .eager import as_eager_fills, default_implementation, eager_difference, eager_functions, eager_of
+from .recompute import request_for, weights_are_collected
 
+STOCK = "attention"  # the setting that names the implementation that was replaced
+OLD_SETTING = "_attune_attention"  # where pickles of the first format hold the backend and that name
 _OWN = "own"
+_SCORE_TERMS = ("position_bias", "softcap")
 _EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
+_differences: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def attention_forward(
@@ -27,14 +34,16 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take `[B, H, T, D]` inputs; return `[B, T, H, Dv]`, and the weights if they were asked for."""
-    setting = getattr(module, SETTING, None)
-    backend, stock = (None, _stock_unless_patched(type(module))) if setting is None else setting[:2]
+    state = getattr(module, STATE, None)
+    stock = None if state is None else state.settings.get(STOCK)
+    is_patched = stock is not None
+    backend, stock = (state.options.backend, stock) if is_patched else _without_state(module)
     mask = attention_mask
     if stock == "sdpa" and query.shape[-2] > 1:
         is_causal = options.get("is_causal")
         if is_causal is None:
             # Loaded by name alone, a module without the attribute may belong to a model that never runs on sdpa.
-            is_causal = getattr(module, "is_causal", setting is not None)
+            is_causal = getattr(module, "is_causal", is_patched)
         mask = _as_sdpa_reads_it(mask, bool(is_causal), query, key)
 
     request = None
@@ -43,19 +52,49 @@ def attention_forward(
     wants_weights = options.get("output_attentions") or (
         weights_are_collected() if request is None else request.weights
     )
-    if wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor):
+    is_counted = is_patched and not torch.compiler.is_compiling()
+    is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
+    blind = _blind_queries(mask, query, options) if is_ours and stock == "eager" else None
+    if blind is not None and torch.is_grad_enabled() and any(options.get(name) is not None for name in _SCORE_TERMS):
+        is_ours = False
+    if not is_ours:
+        if is_counted:
+            state.counters.missed("attention", "the call needs the model's eager attention, as for its weights")
         return _own_attention(module, query, key, value, mask, options)
+    if is_counted:
+        state.counters.took("attention")
     if request is not None and request.is_replay:
         with use_backend(request.backend):
-            return _attend(module, query, key, value, mask, backend, options), None
-    return _attend(module, query, key, value, mask, backend, options), None
+            out = _attend(module, query, key, value, mask, backend, options)
+    else:
+        out = _attend(module, query, key, value, mask, backend, options)
+    if blind is not None:
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        out = as_eager_fills(out, q, k, v, blind, options.get("scaling") or query.shape[-1] ** -0.5)
+    return out, None
+
+
+def _blind_queries(mask: Tensor | Mask | None, query: Tensor, options: dict[str, Any]) -> Tensor | None:
+    """Those that may see no key, where that makes a difference. A sink takes all their weight in any case."""
+    if mask is None or query.shape[2] == 1 or options.get("s_aux", options.get("sinks")) is not None:
+        return None
+    if isinstance(mask, Mask):
+        if not mask.may_be_edited():
+            is_short = (
+                mask.causal or mask.window is not None or not any(options.get(it) is not None for it in _SCORE_TERMS)
+            )
+            return mask.on(query.device).blind_queries() if mask.may_blind and is_short else None
+        mask = mask.as_tensor()
+    if mask.ndim != 4 or not mask.is_floating_point() or mask.shape[2] == 1:
+        return None
+    return (mask.amax(-1, keepdim=True) == torch.finfo(mask.dtype).min).transpose(1, 2)
 
 
 def _step(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, backend: str | None, options: dict[str, Any]
 ) -> Step | None:
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(query) is not Tensor:
+    if torch.compiler.is_compiling() or _compat.tracing_state() or type(query) is not Tensor:
         return None
     if mask.built is not None or options.get("dropout"):
         return None
@@ -64,7 +103,7 @@ def _step(
     scale = options.get("scaling")
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
-    call += scale, backend, trains, torch._C._is_any_autocast_enabled()  # type: ignore[assignment]
+    call += scale, backend, trains, _compat.any_autocast_enabled()  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
     step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count
@@ -174,29 +213,38 @@ def _as_sdpa_reads_it(mask: Tensor | Mask | None, is_causal: bool, query: Tensor
     return mask
 
 
+def _without_state(module: nn.Module) -> tuple[str | None, str]:
+    """The backend and the stock implementation of a model that was loaded by our name and not patched."""
+    if (old := getattr(module, OLD_SETTING, None)) is not None:
+        return old[0], old[1]
+    stock = _default_of(type(module))
+    return None, _OWN if stock == "eager" and not torch.compiler.is_compiling() and _differs(module) else stock
+
+
+def _differs(module: nn.Module) -> bool:
+    if module not in _differences:
+        _differences[module] = eager_difference(module) is not None
+    return _differences[module]
+
+
 @torch.compiler.assume_constant_result
-def _stock_unless_patched(module_class: type) -> str:
-    """What a model loaded by the plain name would have used; `_OWN` where only its own function is right."""
-    usage = usage_of(module_class)
-    if usage is None:
-        return "sdpa"
-    if usage.selects_blocks:
+def _default_of(kind: type) -> str:
+    if kind.__name__ in family_of(kind).block_sparse:
         raise NotImplementedError(
-            f"{module_class.__name__} builds its block-sparse mask only for eager and sdpa attention: load the model "
+            f"{kind.__name__} builds its block-sparse mask only for eager and sdpa attention: load the model "
             'without attn_implementation="attune"; attune.patch leaves these layers on stock attention'
         )
-    return _OWN if usage.extras and usage.default == "eager" else usage.default
+    return default_implementation(kind)
 
 
 @torch.compiler.assume_constant_result
-def _own_function(module_class: type) -> Any:
-    usage = usage_of(module_class)
-    if usage is None or usage.eager is None:
+def _own_functions(kind: type) -> Any:
+    if not (functions := eager_functions(kind)):
         raise NotImplementedError(
-            f"{module_class.__name__} has no eager attention function, which output_attentions, a tensor as scaling "
+            f"{kind.__name__} has no eager attention function, which output_attentions, a tensor as scaling "
             "and inputs without four axes need"
         )
-    return usage.eager
+    return tuple(functions)
 
 
 def _own_attention(
@@ -211,4 +259,7 @@ def _own_attention(
     if (indices := options.get("indices")) is not None:
         chosen = _selected(indices, key.shape[-2])
         mask = additive(chosen, query.dtype, lowest) if mask is None else torch.where(chosen, mask, lowest)
-    return _own_function(type(module))(module, query, key, value, mask, **options)
+    function, *others = _own_functions(type(module))
+    if others and not torch.compiler.is_compiling() and (tried := eager_of(module)) is not None:
+        function = tried.function
+    return function(module, query, key, value, mask, **options)

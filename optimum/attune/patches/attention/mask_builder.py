@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
 from ...backends import devices
-from ...ops._packing import trust_cu_seqlens
-from .inspection import tests_mask_type
-from .layout import Layout
-from .mask import Mask
-from .mask_rule import Rule, read_rule
+from ...families import family_of
+from ...runtime.batch import Batch, boundaries_at, can_read
+from ...runtime.mask import Mask
+from ...runtime.mask_rule import Rule, read_rule
 
 
 def build_mask(
@@ -23,7 +21,7 @@ def build_mask(
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: Tensor | Mask | Layout | None = None,
+    attention_mask: Tensor | Mask | Batch | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
@@ -38,8 +36,8 @@ def build_mask(
         return Mask(shape, dtype, device, key_count=kv_length, causal=True)
     # A model's own overlays need vmap, and may do anything with their arguments.
     rule = None if needs_tensor or options.get("use_vmap") else read_rule(mask_function)
-    if isinstance(attention_mask, Layout):
-        return _from_layout(rule, shape, dtype, device, attention_mask)
+    if isinstance(attention_mask, Batch):
+        return _from_batch(read_rule(mask_function), shape, dtype, device, attention_mask)
     if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
         mask = _from_rule(rule, shape, dtype, device, q_offset, kv_offset, attention_mask, options)
         if mask is not None:
@@ -57,29 +55,31 @@ def build_mask(
 
 @torch.compiler.assume_constant_result
 def _needs_tensor(config_class: type) -> bool:
-    return tests_mask_type(config_class)
+    return config_class is not type(None) and family_of(config_class).tests_mask_type
 
 
-def _from_layout(
-    rule: Rule | None, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, layout: Layout
+def _from_batch(
+    rule: Rule | None, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, batch: Batch
 ) -> Mask | None:
     if rule is None or shape[2] != shape[3]:
         raise NotImplementedError("this model's mask is not that of its family; load it with stock attention")
     window = rule.window()
-    if window is not None and not torch.compiler.is_compiling() and window >= layout.longest:
+    if window is not None and not torch.compiler.is_compiling() and window >= batch.longest:
         window = None
-    key_mask, cu_seqlens = layout.key_mask, layout.cu_seqlens
+    key_mask, cu_seqlens = batch.key_mask, batch.cu_seqlens
     if not rule.causal and window is None and key_mask is None and cu_seqlens is None:
         return None
     mask = Mask(
         shape,
         dtype,
-        layout.device,
+        batch.device,
         key_count=shape[3],
         key_mask=key_mask,
         causal=rule.causal,
         window=window,
         cu_seqlens=cu_seqlens,
+        yields_to_layer=rule.causal and window is None and key_mask is None and cu_seqlens is None,
+        may_blind=batch.may_blind or window is not None,
     )
     return mask.on(device)
 
@@ -114,7 +114,7 @@ def _from_rule(
     if rule.documents is not None:
         if padding is not None or rule.documents.shape != (batch, q_len) or not q_len == k_len == key_count:
             return None
-        cu_seqlens = _boundaries(rule.documents)
+        cu_seqlens = boundaries_at(rule.documents[:, 1:] != rule.documents[:, :-1])
 
     key_mask = prepare_padding_mask(padding, k_len, kv_offset)
     if key_mask is not None:
@@ -122,7 +122,8 @@ def _from_rule(
             return None
         if key_mask.shape != (batch, key_count):
             key_mask = key_mask[:batch, kv_offset : kv_offset + key_count]
-        key_mask = key_mask.to(device=device, dtype=torch.bool)
+        # A copy in training: the caller may fill theirs again before a checkpointed layer recomputes.
+        key_mask = key_mask.to(device=device, dtype=torch.bool, copy=torch.is_grad_enabled())
         if may_read and can_read(key_mask) and key_mask.all():
             key_mask = None
     may_skip = not torch.compiler.is_compiling() and rule.causal and options.get("allow_is_causal_skip", True)
@@ -144,38 +145,3 @@ def _dropping_padding_pays(rule: Rule, q_len: int, k_len: int, config: object) -
     if rule.window() is not None:
         return "full_attention" not in (getattr(config, "layer_types", None) or ())
     return rule.causal or q_len == k_len
-
-
-def can_read(tensor: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and not torch.jit.is_tracing() and devices.can_read(tensor)
-
-
-def _boundaries(documents: Tensor) -> Tensor:
-    """`cu_seqlens` over all rows laid end to end, from each token's document number within its row."""
-    return boundaries_at(documents[:, 1:] != documents[:, :-1])
-
-
-def boundaries_at(begins: Tensor) -> Tensor:
-    """The same from bool `[B, T - 1]`: whether each token after a row's first begins a document."""
-    starts = torch.nn.functional.pad(begins, (1, 0), value=True).flatten()
-    tokens = starts.shape[0]
-    if torch.compiler.is_compiling() or can_read(starts):
-        return _read_boundaries(starts)
-    # Without a read the number of documents is unknown: leave room for the most, and the rest are empty.
-    numbers = torch.arange(1, tokens + 2, device=starts.device)
-    return torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)
-
-
-@torch.library.custom_op("attune::document_boundaries", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _read_boundaries(starts: Tensor) -> Tensor:
-    tokens = starts.shape[0]
-    cu_seqlens = torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=tokens).int()
-    trust_cu_seqlens(cu_seqlens, tokens)
-    return cu_seqlens
-
-
-@_read_boundaries.register_fake
-def _boundaries_shape(starts: Tensor) -> Tensor:
-    # `new_dynamic_size` would break the graph unless fullgraph is set. Nothing downstream branches on this size.
-    size = allocate_size(torch.library.get_ctx()._shape_env, min_val=2)
-    return starts.new_empty(size, dtype=torch.int32)

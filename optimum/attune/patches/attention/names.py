@@ -6,9 +6,9 @@ from types import ModuleType
 from transformers import AttentionInterface, AttentionMaskInterface
 from wrapt import register_post_import_hook
 
+from ..configs import NAME
 from .forward import attention_forward
 from .mask_builder import build_mask
-from .setting import NAME
 
 # These language models look their attention class up by name, and would raise KeyError on ours.
 _CLASS_TABLES = {

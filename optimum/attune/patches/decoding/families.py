@@ -7,39 +7,38 @@ from typing import Any
 
 from transformers import DynamicCache, GenerationMixin
 
-from ..attention.setting import NAME
-from ..binding import is_stock
+from ...families import family_of
+from ..configs import NAME, implementation
+from ..foreign import is_library_code
+from ..methods import is_replaced
 from ..static.steps import is_recurrent
-from .fingerprint import is_library_code
-
-_ONE_MASK = ("llama", "mistral", "gemma", "phi3", "gpt2")
-_MASK_PER_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
 def has_stock_loop(model: Any) -> bool:
     return type(model)._sample is GenerationMixin._sample and is_library_code(GenerationMixin._sample)
 
 
-def objection(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     if not has_stock_loop(model):
         return "it has a decoding loop of its own"
-    if not is_stock(model, "prepare_inputs_for_generation"):
+    if is_replaced(model, "prepare_inputs_for_generation"):
         return "a wrapper prepares its inputs for each token"  # As PEFT's prompt tuning does.
     if not all(map(is_library_code, (model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation))):
         return "other code prepares its inputs for each token"
     if is_recurrent(model):
         return None
     config = model.config
-    if config.model_type not in (*_ONE_MASK, *_MASK_PER_LAYER_TYPE):
+    masks = family_of(type(config)).step_masks
+    if masks is None or config.get_text_config() is not config:
         return "its decoding step is not known to be the same at every token"
-    if config._attn_implementation != NAME:
+    if implementation(model) != NAME:
         return "its attention is not patched"
     if getattr(config, "add_cross_attention", False):
         return "it has cross-attention"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "its attention is not causal"
     found = set(windows(config))
-    if 1 in found or (config.model_type in _ONE_MASK and found != {getattr(config, "sliding_window", None)}):
+    if 1 in found or (masks == "one" and found != {getattr(config, "sliding_window", None)}):
         return "its cache and its mask disagree about the sliding window"
     return None
 

@@ -1,83 +1,107 @@
 """The causal language model's `forward`. Whatever the fused loss does not cover goes to the class's own."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
+from ..._pickles import stored_as
+from ...backends.registry import all_backends
+from ...families import family_of
+from ...families.heads import Reads, reads_of
 from ...ops._loss import linear_cross_entropy
-from ..binding import is_stock
-from ..layers.known import homes, linear_is_stock
+from ..calls import by_name
+from ..foreign import SHARDING, calls_are_intercepted, has_hooks, is_stock_class
+from ..layers.projection import is_plain_linear
+from ..padding.head import LOSS_FILES, has_stock_loss, outside_base
+from ..snapshot import remembered
+from ..state import STATE, Wrapper
 from .sharded_head import inside_hooks, is_sharded_linear
 
-SETTING = "_attune_loss"  # the attribute that holds a model's Setting, while its loss is fused
-FOREIGN_FORWARD = "its class's forward is not transformers' own"
 _HEAD_ONLY = ("labels", "logits_to_keep", "return_dict")
+_HEAD_IS_RUNNING = "loss"
 
 
-class Setting(NamedTuple):
-    parameters: tuple[str, ...]  # those of `forward` that can be given by position
-    is_capped: bool  # whether the family applies `final_logit_softcapping`
-    output: type
-    backend: str | None
+def class_reason(model: Any) -> str | None:
+    if not is_stock_class(type(model)):
+        return "its class's forward is not transformers' own"
+    if not family_of(type(model)).fuses_loss or reads_of(model) is not Reads.NEXT_TOKENS:
+        return "its forward is not known to end in a linear head and a plain cross-entropy"
+    return None
 
 
-def family_of(model: nn.Module) -> Any:
-    """The class whose `forward` the model has."""
-    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-
-
-def has_own_forward(family: Any) -> bool:
-    *decorators, home = homes(family.forward)
-    return home == family.__module__ and all(it.startswith("transformers.") for it in decorators)
-
-
-def obstacle(model: Any) -> str | None:
-    """What the fused loss would pass over. It is asked on every call, since adapters and hooks come and go."""
+def head_reason(model: Any) -> str | None:
+    """What the fused loss would pass over."""
     head = model.lm_head
-    is_sharded = type(head) is not nn.Linear and not torch.compiler.is_compiling() and is_sharded_linear(head)
+    is_sharded = is_sharded_linear(head)
     if type(head) is not nn.Linear and not is_sharded:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     if head.bias is not None:
         return "its head has a bias"
-    has_forward_hooks = (head._forward_pre_hooks or head._forward_hooks) and not is_sharded
-    if has_forward_hooks or head._backward_pre_hooks or head._backward_hooks:
-        return "its head has hooks"
-    if hasattr(head, "_hf_hook") or not is_stock(head, "forward"):
-        return "its head's forward is wrapped"
-    if not linear_is_stock():
-        return "torch's Linear is replaced or intercepted"
-    if not torch.compiler.is_compiling() and not has_own_forward(family_of(model)):
-        return FOREIGN_FORWARD
-    if (
-        every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    ):
-        return "there are hooks on all modules"
-    is_plain = is_sharded or type(head.weight) in (nn.Parameter, Tensor)
-    if not is_plain or head.weight.shape != (head.out_features, head.in_features):
-        return "its head's weight is sharded or quantised"
-    if model.loss_function is not ForCausalLMLoss:
+    if has_hooks(head, SHARDING if is_sharded else ()):
+        return "its head has hooks, or its forward is wrapped"
+    if not is_sharded and not is_plain_linear(head):
+        return "torch's Linear is replaced"
+    if not has_stock_loss(model):
         return "it has a loss_function of its own"
-    return None
+    return _weight_reason(head)
 
 
-def loss_forward(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _weight_reason(head: Any) -> str | None:
+    is_plain = type(head) is not nn.Linear or type(head.weight) in (nn.Parameter, Tensor)
+    if is_plain and head.bias is None and head.weight.shape == (head.out_features, head.in_features):
+        return None
+    return "its head's weight is sharded or quantised" if head.bias is None else "its head has a bias"
+
+
+def _examine(model: Any) -> str | None:
+    return class_reason(model) or head_reason(model)
+
+
+def loss_backend(name: str | None) -> str | None:
+    """A backend may have been named for the operations that it has."""
+    return name if name is not None and _has_loss(name) else None
+
+
+@torch.compiler.assume_constant_result
+def _has_loss(name: str) -> bool:
+    return hasattr(all_backends()[name], "linear_cross_entropy")
+
+
+@torch.compiler.assume_constant_result
+def _reason_now(model: Any) -> str | None:
+    reason = remembered(model, _examine, outside_base, LOSS_FILES) or _weight_reason(model.lm_head)
+    return reason or ("torch's functions are intercepted" if calls_are_intercepted() else None)
+
+
+@stored_as("loss")
+def loss_forward(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In evaluation the logits are kept, since `Trainer` computes its metrics from them."""
-    if model.training and (setting := getattr(model, SETTING, None)) is not None:
-        given = {**dict(zip(setting.parameters, args, strict=False)), **kwargs}
-        is_well_formed = len(given) == len(args) + len(kwargs)
-        if is_well_formed and _only_needs_loss(model, given) and obstacle(model) is None:
-            return _fused(model, setting, given)
-    return forward(model, *args, **kwargs)
+    if not model.training or (given := by_name(model, args, kwargs)) is None:
+        return forward(model, *args, **kwargs)
+    state = getattr(model, STATE)
+    reason = _call_reason(model, given) or _reason_now(model)
+    if not torch.compiler.is_compiling():
+        if reason is None:
+            state.counters.took("loss")
+        elif torch.is_grad_enabled():
+            state.counters.missed("loss", reason)
+        if (base_state := vars(model.base_model).get(STATE)) is not None:
+            base_state.caches[_HEAD_IS_RUNNING] = True
+    return forward(model, *args, **kwargs) if reason else _fused(model, given, loss_backend(state.options.backend))
 
 
-def _fused(model: Any, setting: Setting, given: dict[str, Any]) -> Any:
+@stored_as("loss bypass")
+def note_bypass(base: Any) -> None:
+    """Some trainers call the base model themselves, and never the head."""
+    if not torch.compiler.is_compiling():
+        state = vars(base)[STATE]
+        if not state.caches.pop(_HEAD_IS_RUNNING, False) and base.training and torch.is_grad_enabled():
+            state.counters.missed("loss", "the caller runs the base model and computes a loss itself")
+
+
+def _fused(model: Any, given: dict[str, Any], backend: str | None) -> Any:
     outputs = model.base_model(**{name: value for name, value in given.items() if name not in _HEAD_ONLY})
     hidden = outputs.last_hidden_state
     ignore_index, targets = given.get("ignore_index", -100), given.get("shift_labels")
@@ -92,17 +116,25 @@ def _fused(model: Any, setting: Setting, given: dict[str, Any]) -> Any:
             head.weight,
             targets.flatten().to(hidden.device),
             ignore_index=ignore_index,
-            softcap=model.config.final_logit_softcapping if setting.is_capped else None,
+            softcap=model.config.final_logit_softcapping if _caps_logits(type(model)) else None,
             divisor=divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor,
-            backend=setting.backend,
+            backend=backend,
         )
 
     loss = loss_of(hidden) if type(head) is nn.Linear else inside_hooks(head, hidden, loss_of)
-    return setting.output(loss=loss, **{name: value for name, value in outputs.items() if name != "last_hidden_state"})
+    output = CausalLMOutputWithCrossAttentions if hasattr(outputs, "cross_attentions") else CausalLMOutputWithPast
+    return output(loss=loss, **{name: value for name, value in outputs.items() if name != "last_hidden_state"})
 
 
-def _only_needs_loss(model: Any, given: dict[str, Any]) -> bool:
+@torch.compiler.assume_constant_result
+def _caps_logits(kind: type) -> bool:
+    return family_of(kind).caps_logits
+
+
+def _call_reason(model: Any, given: dict[str, Any]) -> str | None:
     """A tuple has no place for absent logits, and `logits_to_keep` asks for some."""
+    if given.get("labels") is None:
+        return "the call has no labels"
     keep, as_dict = given.get("logits_to_keep", 0), given.get("return_dict")
     as_dict = model.config.return_dict if as_dict is None else as_dict
-    return given.get("labels") is not None and as_dict and isinstance(keep, int) and keep == 0
+    return None if as_dict and isinstance(keep, int) and keep == 0 else "the call asks for logits"

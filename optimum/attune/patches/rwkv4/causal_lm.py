@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.models.rwkv.modeling_rwkv import RwkvForCausalLM
 
-from .layers import BACKEND
+from ..._pickles import stored_as
+from ..state import STATE, Wrapper
 from .model import HeadInputs
 
 
@@ -26,37 +27,41 @@ def causal_lm_forward(
     **kwargs: Any,
 ) -> Any:
     """The arguments are spelled out because `generate` and `Trainer` read them from the signature."""
-    if (attention_mask is not None or kwargs) and hasattr(self.rwkv, BACKEND):
+    if (attention_mask is not None or kwargs) and hasattr(self.rwkv, STATE):
         state = HeadInputs(state, attention_mask, kwargs)
     options = (use_cache, output_attentions, output_hidden_states, return_dict, logits_to_keep)
     return RwkvForCausalLM.forward(self, input_ids, attention_mask, inputs_embeds, state, labels, *options, **kwargs)
 
 
-def expand_inputs(self: RwkvForCausalLM, expand_size: int = 1, *args: Any, **kwargs: Any) -> Any:
+@stored_as("rwkv4 expand")
+def expand_inputs(expand: Wrapper, self: RwkvForCausalLM, expand_size: int = 1, *args: Any, **kwargs: Any) -> Any:
     """Give each beam or sample of a prompt that prompt's state."""
     if expand_size > 1 and kwargs.get("state") is not None:
         kwargs["state"] = _on_rows(kwargs["state"], lambda part: part.repeat_interleave(expand_size, dim=0))
-    parent: Any = super(RwkvForCausalLM, self)
-    return parent._expand_inputs_for_generation(expand_size, *args, **kwargs)
+    return expand(self, expand_size, *args, **kwargs)
 
 
-def reorder_state(self: RwkvForCausalLM, state: list[Tensor] | None, beams: Tensor) -> list[Tensor] | None:
+@stored_as("rwkv4 reorder")
+def reorder_state(_: None, self: RwkvForCausalLM, state: list[Tensor] | None, beams: Tensor) -> list[Tensor] | None:
     return None if state is None else _on_rows(state, lambda part: part.index_select(0, beams.to(part.device)))
 
 
-def update_inputs(self: RwkvForCausalLM, outputs: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+@stored_as("rwkv4 update")
+def update_inputs(
+    update: Wrapper, self: RwkvForCausalLM, outputs: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
     """Without the cache every step reads all tokens again, so it must start from the caller's state again."""
     start = inputs.get("state")
-    inputs = RwkvForCausalLM._update_model_kwargs_for_generation(self, outputs, inputs, *args, **kwargs)
+    inputs = update(self, outputs, inputs, *args, **kwargs)
     if start is not None and not inputs.get("use_cache", True):
         inputs["state"] = start
     return inputs
 
 
-def logits_processors(self: RwkvForCausalLM, *args: Any, **kwargs: Any) -> Any:
+@stored_as("rwkv4 processors")
+def logits_processors(make: Wrapper, self: RwkvForCausalLM, *args: Any, **kwargs: Any) -> Any:
     """Guidance hands only an attention cache back to its unconditional pass, so that pass keeps its own state."""
-    parent: Any = super(RwkvForCausalLM, self)
-    processors = parent._get_logits_processor(*args, **kwargs)
+    processors = make(self, *args, **kwargs)
     for processor in processors:
         if isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) and processor.model is self:
             processor.model = _keeping_state(self)

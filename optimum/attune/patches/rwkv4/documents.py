@@ -22,11 +22,12 @@ def boundaries(starts: Tensor, batch: int) -> Tensor | None:
 
 
 def wkv4_by_document(
-    key: Tensor, value: Tensor, decay: Tensor, bonus: Tensor, cu_seqlens: Tensor, **options: Any
+    key: Tensor, value: Tensor, decay: Tensor, bonus: Tensor, cu_seqlens: Tensor, real: Tensor | None, **options: Any
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     """A row's final state is that of its last document."""
     batch, length, channels = key.shape
     in_one_row = key.reshape(1, -1, channels), value.reshape(1, -1, channels)
+    options["key_mask"] = None if real is None else real.reshape(1, -1)
     average, sums = ops.wkv4(*in_one_row, decay, bonus, cu_seqlens=cu_seqlens, **options)
     if sums is None:
         return average.view(key.shape), None

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers.models.rwkv.modeling_rwkv import RwkvBlock, RwkvFeedForward, RwkvSelfAttention
 
-from ... import ops
+from ... import _compat, ops
 from ...backends.registry import use_backend
+from ..state import STATE
 from .documents import wkv4_by_document
 from .state import Carry
 
-BACKEND = "_attune_rwkv4_backend"  # on a patched model and on its attention layers
+RWKV4 = "rwkv4"  # the name of the report's entries, and of the setting that a patched model and its head have
 
 _block_without_checkpoint = inspect.unwrap(RwkvBlock.forward)
 
@@ -23,14 +24,14 @@ _block_without_checkpoint = inspect.unwrap(RwkvBlock.forward)
 def attention_forward(
     self: RwkvSelfAttention, hidden: Tensor, state: Any = None, use_cache: bool = False
 ) -> tuple[Tensor, Any]:
-    carry = Carry(backend=getattr(self, BACKEND, None)) if state is None else state
+    carry = Carry(backend=getattr(self, STATE).options.backend) if state is None else state
     if not isinstance(carry, Carry):
         return RwkvSelfAttention.forward(self, hidden, state, use_cache)
     previous, last = carry.layout.shift(hidden, carry.tensors[1])
     key = self.key(_mix(previous, hidden, self.time_mix_key))
     value = self.value(_mix(previous, hidden, self.time_mix_value))
     gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+    if not torch.compiler.is_compiling() and _compat.graph_task_id() != -1:
         with use_backend(carry.backend):  # A checkpoint recomputes as its forward pass ran, whatever is open now.
             average, sums = _weighted_average(self, key, value, carry)
     else:
@@ -66,7 +67,7 @@ def block_forward(
         )
         return hidden, attention, *carry.tensors
 
-    checkpoint: Any = self._gradient_checkpointing_func
+    checkpoint: Any = getattr(self, _compat.CHECKPOINT)
     results: Any = checkpoint(flat, hidden, *state.tensors) if torch.is_grad_enabled() else flat(hidden, *state.tensors)
     return results[0], state.holding(results[2:]), results[1]
 
@@ -85,7 +86,7 @@ def _weighted_average(layer: RwkvSelfAttention, key: Tensor, value: Tensor, carr
     inputs = key, value, -decay.exp(), layer.time_first
     options: dict[str, Any] = {"output_final_state": carry.wanted, "backend": carry.backend}
     if carry.cu_seqlens is not None:
-        return wkv4_by_document(*inputs, carry.cu_seqlens, **options)
+        return wkv4_by_document(*inputs, carry.cu_seqlens, carry.layout.real, **options)
     sums: Any = None if carry.tensors[2] is None else carry.tensors[2:]
     return ops.wkv4(*inputs, initial_state=sums, key_mask=carry.layout.real, **options)
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers.models.rwkv.modeling_rwkv import RwkvModel, RwkvOutput
 
 from ...backends.registry import requested_name
-from ...models.recurrent.layout import Layout, layout_of
+from ...models.recurrent.layout import layout_of
+from ..state import STATE
 from .documents import boundaries
-from .layers import BACKEND, checkpoints_state
+from .layers import checkpoints_state
 from .state import EMPTY, Carry, join_state, split_state
 
 
@@ -35,9 +36,6 @@ def model_forward(
 ) -> tuple | RwkvOutput:
     if isinstance(state, HeadInputs):
         state, attention_mask, kwargs = state
-    if not hasattr(self, BACKEND):  # unpatched, but a wrapper still holds this function
-        flags = (use_cache, output_attentions, output_hidden_states, return_dict)
-        return RwkvModel.forward(self, input_ids, attention_mask, inputs_embeds, state, *flags, **kwargs)
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("pass exactly one of input_ids and inputs_embeds")
     config = self.config
@@ -51,14 +49,16 @@ def model_forward(
     hidden = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
     device = hidden.device
     mask = None if attention_mask is None else _new_tokens_mask(attention_mask, hidden, state is not None)
-    layout = Layout(real=mask)
+    options = getattr(self, STATE).options
+    positions = kwargs.get("position_ids")
     documents = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
-    if mask is None or documents is not None:
-        layout = layout_of(hidden, mask, kwargs.get("position_ids"), documents, carried=state is not None)
+    layout = layout_of(
+        hidden, mask, None if options.split_documents is False else positions, documents, carried=state is not None
+    )
     cu_seqlens = None if layout.starts is None else boundaries(layout.starts, hidden.shape[0])
     before = [EMPTY] * len(self.blocks) if state is None else split_state(state, self, hidden.shape[0])
     wanted = bool(use_cache) or state is not None
-    backend = getattr(self, BACKEND)
+    backend = options.backend
     if not torch.compiler.is_compiling():
         backend = requested_name(backend)
     # Outside training the residual stream is halved every few blocks, and later blocks add to it at that scale.

@@ -3,6 +3,7 @@
 transformers' own loops run unchanged, on a shallow copy of the model that lives for one call.
 """
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingC
 from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
+from ..._pickles import stored_as
 from ...backends import devices
 from ...models.recurrent.cache import RecurrentCache
-from .steps import Steps, objection
+from ..generation import Loop, mode_of
+from ..state import Wrapper
+from .steps import Steps, unsupported_reason
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # These would show the padding, run the model by themselves, or depend on the device's random numbers.
@@ -30,23 +34,23 @@ _PROMPT = ("inputs", "input_ids", *_GROWING)
 _HELPERS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer", "synced_gpus")
 
 
-def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    model_class: Any = type(model)
-    if not devices.compiles_each_shape(model.device) or len(args) > 2 or objection(model):
-        return model_class.generate(model, *args, **kwargs)
-    twin = _copy_as(_with_static_loops(model_class), model)
+@stored_as("static generate")
+def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_fit = devices.compiles_each_shape(model.device) and not unsupported_reason(model)
+    if not is_fit or mode_of(model, args, kwargs) not in _MODES:
+        return stock(model, *args, **kwargs)
     if model.config.is_encoder_decoder:
-        return twin.generate(*args, **kwargs)
+        return stock(model, *args, **{**kwargs, "custom_generate": Loop(functools.partial(_decode, None))})
 
     named = dict(zip(("inputs", "generation_config"), args, strict=False), **kwargs)
     config, rest = model._prepare_generation_config(named.pop("generation_config", None), **named)
     prompt = rest.get("inputs", rest.get("input_ids"))
     given = {name for name, value in rest.items() if value is not None}
     if not isinstance(prompt, Tensor) or not given <= {*_PROMPT, *_HELPERS} or not _is_plain(config):
-        return model_class.generate(model, *args, **kwargs)
-    twin._callers = prompt.device, list(rest.get("logits_processor") or ())
+        return stock(model, *args, **kwargs)
+    loop = Loop(functools.partial(_decode, (prompt.device, list(rest.get("logits_processor") or ()))))
     args, on_host = _moved((args, {name: kwargs[name] for name in _PROMPT if name in kwargs}), "cpu")
-    return twin.generate(*args, **{**kwargs, **on_host})
+    return stock(model, *args, **{**kwargs, **on_host, "custom_generate": loop})
 
 
 def _is_plain(config: GenerationConfig) -> bool:
@@ -59,44 +63,33 @@ def _is_plain(config: GenerationConfig) -> bool:
     )
 
 
-def _copy_as(model_class: type, model: Any) -> Any:
-    copy: Any = object.__new__(model_class)
-    vars(copy).update(vars(model))
-    vars(copy).pop("generate", None)
-    return copy
-
-
-@functools.cache
-def _with_static_loops(model_class: Any) -> type:
-    """`generate` looks its loop up on the class, and a model's own `generate`, as Whisper's, may call it many times."""
-    loops = {name: functools.partialmethod(_decode, model_class, name) for name in ("_sample", "_beam_search")}
-    return type(model_class.__name__, (model_class,), {"__module__": model_class.__module__, "_callers": None, **loops})
-
-
 def _decode(
-    twin: Any,
-    model_class: type,
-    loop_name: str,
+    callers: tuple[torch.device, list[Any]] | None,
+    model: Any,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
     **inputs: Any,
 ) -> Any:
-    looper, loop = _copy_as(model_class, twin), getattr(model_class, loop_name)
+    """`callers` holds the device of the caller's prompt, and the caller's own logits processors."""
+    looper, loop = (
+        copy.copy(model),
+        type(model)._beam_search if generation_config.num_beams > 1 else type(model)._sample,
+    )
     caches = [name for name, value in inputs.items() if isinstance(value, Cache)]
     if not _is_plain(generation_config) or any(getattr(inputs[name], "_is_user_defined", False) for name in caches):
-        return loop(looper, input_ids, logits_processor, stopping_criteria, generation_config, **inputs)
+        return loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs)
 
-    steps = Steps(_copy_as(model_class, twin), input_ids.shape[1], generation_config.max_length)
+    steps = Steps(model, input_ids.shape[1], generation_config.max_length)
     inputs.update({name: steps.static(inputs[name]) for name in caches})
     inputs.update({name: _moved(inputs[name], "cpu") for it in _GROWING if (name := steps.prefix + it) in inputs})
     looper.prepare_inputs_for_generation = steps
     # Ranks agree on stopping through the device's collectives.
-    looper._has_unfinished_sequences = lambda *state, device: twin._has_unfinished_sequences(*state, steps.device)
+    looper._has_unfinished_sequences = lambda *state, device: model._has_unfinished_sequences(*state, steps.device)
 
     # Processors and criteria that were made for the caller's device may hold tensors there.
-    home, theirs = twin._callers or (input_ids.device, logits_processor)
+    home, theirs = callers or (input_ids.device, logits_processor)
     processors: list[Any] = []
     for are_theirs, group in itertools.groupby(logits_processor, theirs.__contains__):
         together = LogitsProcessorList(group)

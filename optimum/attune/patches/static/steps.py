@@ -10,9 +10,10 @@ from transformers import DynamicCache, EncoderDecoderCache, RwkvForCausalLM, Sta
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...models.recurrent.causal_lm import CausalLM
-from ..attention.setting import NAME
-from ..binding import is_bound
-from ..rwkv4.causal_lm import reorder_state
+from ..configs import NAME, implementation
+from ..methods import is_replaced
+from ..rwkv4.layers import RWKV4
+from ..state import state_of
 
 SMALLEST_BUCKET = 32
 _WHISPER = "WhisperForConditionalGeneration"
@@ -29,21 +30,25 @@ def is_recurrent(model: Any) -> bool:
     if isinstance(model, CausalLM):
         return True
     # A subclass of RWKV-4 with a forward of its own may drop the mask.
-    return is_bound(model, "_reorder_cache", reorder_state) and type(model).forward is RwkvForCausalLM.forward
+    return (
+        (state := state_of(model)) is not None
+        and RWKV4 in state.settings
+        and type(model).forward is RwkvForCausalLM.forward
+    )
 
 
 def _preparer(model: Any) -> str:
     return next(base.__name__ for base in type(model).__mro__ if "prepare_inputs_for_generation" in vars(base))
 
 
-def objection(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     """Why padding the prompt, or a static cache, might change this model's results."""
-    if getattr(model.prepare_inputs_for_generation, "__func__", None) is not type(model).prepare_inputs_for_generation:
+    if is_replaced(model, "prepare_inputs_for_generation"):
         return "a wrapper prepares its inputs for each token"  # As PEFT's prompt tuning does.
     if is_recurrent(model):
         return None
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation != NAME:
+    if implementation(model) != NAME:
         return "its attention is not patched"
     if not model._can_compile_fullgraph:
         return "transformers does not declare it fit for a static cache"

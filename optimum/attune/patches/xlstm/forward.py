@@ -1,6 +1,5 @@
 """The forward pass of `xLSTMModel`. The cache moves on to new tensors, and its old ones keep their values."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 
-def xlstm_forward(model: xLSTMModel, _stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def xlstm_forward(model: xLSTMModel, /, *args: Any, **kwargs: Any) -> Any:
     if "cache_params" in kwargs:  # its name in earlier versions of transformers
         kwargs.setdefault("cache", kwargs.pop("cache_params"))
     return _forward(model, *args, **kwargs)

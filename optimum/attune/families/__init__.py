@@ -1,0 +1,5 @@
+"""What is particular to an architecture of transformers, and cannot be found by trying its parts."""
+
+from .table import Family, family_of
+
+__all__ = ["Family", "family_of"]

@@ -1,0 +1,1 @@
+"""What is known of other libraries, and of how they call a model."""

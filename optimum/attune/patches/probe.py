@@ -1,0 +1,148 @@
+"""Tries a module on small float32 inputs and stand-in weights, so that sharded and meta models can be tried too."""
+
+import functools
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from .. import _compat
+from .foreign import namespace_of
+from .methods import is_ours
+from .state import STATE
+
+_Result = TypeVar("_Result")
+TOLERANCE = 2e-5
+SCALES = (1.0, 1e-3, 1e3)  # An epsilon shows in small inputs, and a clamp in large ones.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_NO_SETTING = _BOOKKEEPING | {STATE, "layer_idx"}
+_MOST_RESULTS = 4096
+_results: dict[Hashable, Any] = {}
+
+
+def probe(trial: Callable[[Any], _Result]) -> Callable[[nn.Module], _Result | None]:
+    """Runs `trial(module)` once for each class and setting. One that raises gives None."""
+
+    @functools.wraps(trial)
+    def once(module: nn.Module) -> _Result | None:
+        key = trial, _code(type(module)), _setting(module)
+        if key not in _results:
+            if len(_results) >= _MOST_RESULTS:
+                _results.clear()
+            # A new thread has none of the caller's modes: no autocast, default device, checkpoint or counter.
+            with ThreadPoolExecutor(1) as thread:
+                _results[key] = thread.submit(_tried, trial, module).result()
+        return _results[key]
+
+    return once
+
+
+def _tried(trial: Callable[[Any], _Result], module: nn.Module) -> _Result | None:
+    with torch.random.fork_rng(devices=[]):
+        try:
+            return trial(module)
+        except Exception:  # It is another kind of module than the trial took it for.
+            return None
+
+
+def _code(kind: type) -> Hashable:
+    places = (*map(vars, kind.__mro__[: kind.__mro__.index(nn.Module)]), namespace_of(kind), vars(nn.functional))
+    return kind, *(it for place in places for it in place.values() if isinstance(it, (FunctionType, nn.Module)))
+
+
+def _setting(module: nn.Module) -> Hashable:
+    """Children are replaced in a trial, so only their names and widths count."""
+    fields = {name: _described(it) for name, it in vars(module).items() if name not in _NO_SETTING}
+    tensors = [(name, it is None or it.shape) for name, it in (*module._parameters.items(), *module._buffers.items())]
+    return repr(fields), *tensors, *((name, widths(child)) for name, child in module._modules.items())
+
+
+def _described(value: Any) -> object:
+    if isinstance(value, PreTrainedConfig):
+        return vars(value)
+    if isinstance(value, Tensor):
+        return value.shape
+    return None if is_ours(value) else value
+
+
+def widths(projection: Any) -> tuple[int, int] | None:
+    """A linear layer's input and output width, whatever wraps or quantises it."""
+    found = getattr(projection, "in_features", None), getattr(projection, "out_features", None)
+    return None if None in found else found  # type: ignore[return-value]
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+
+
+class Stub(nn.Module):
+    """Stands for a child: a cheap function of each token that differs for each `seed`, and has no symmetry."""
+
+    def __init__(self, seed: int, widths: tuple[int, int] | None = None) -> None:
+        super().__init__()
+        self.seed, self.widths = seed, widths
+
+    def forward(self, x: Tensor) -> Tensor:
+        width_in, width_out = self.widths or (x.shape[-1], x.shape[-1])
+        if x.shape[-1] != width_in:
+            raise ValueError(f"expected {width_in} channels, got {x.shape[-1]}")
+        sources = (torch.arange(width_out) + self.seed + 1) % width_in
+        scales, shifts = (
+            noise(width_in, seed=self.seed).to(x.dtype),
+            noise(width_out, seed=self.seed + 1000).to(x.dtype) / 8,
+        )
+        return (x * scales).index_select(-1, sources) + shifts
+
+
+class _Opaque:
+    """A layer's index can be handed on and not used, so that one trial holds for all layers."""
+
+    def __eq__(self, *other: object) -> bool:
+        raise TypeError("the result depends on the layer's index")
+
+    __bool__ = __eq__
+
+
+def stand_in(module: nn.Module, children: dict[str, nn.Module] | None = None) -> Any:
+    """The module without hooks or patches, with random weights of its own, and with a `Stub` for each other child."""
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    fields = {name: it for name, it in vars(module).items() if name not in _BOOKKEEPING and not is_ours(it)}
+    for name in ("forward", _compat.HOOKED_FORWARD, _compat.COMPILED_CALL, "gradient_checkpointing", STATE):
+        fields.pop(name, None)
+    vars(twin).update(fields, **({"layer_idx": _Opaque()} if "layer_idx" in fields else {}))
+    tensors = {**module._parameters, **module._buffers, **{n: it for n, it in fields.items() if isinstance(it, Tensor)}}
+    for seed, (name, tensor) in enumerate(tensors.items()):
+        vars(twin)[name] = None if tensor is None else noise(*tensor.shape, seed=100 + seed).requires_grad_()
+    stubs = {name: child and Stub(seed, widths(child)) for seed, (name, child) in enumerate(module._modules.items())}
+    twin._modules.update(stubs | (children or {}))
+    return twin
+
+
+def agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], twin: nn.Module, *inputs: Tensor) -> bool:
+    """Whether two functions of `twin` give the same results and gradients at each scale, and leave it as it is."""
+    before = dict(vars(twin))
+    weights = [it for it in before.values() if isinstance(it, Tensor)]
+    for scale in SCALES:
+        leaves = [(x * scale).requires_grad_() for x in inputs]
+        expected, found = (_with_gradients(it, leaves, weights) for it in (stock, ours))
+        if not all(map(_is_close, found, expected)):
+            return False
+    return vars(twin).keys() == before.keys() and all(vars(twin)[name] is it for name, it in before.items())
+
+
+def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    torch.default_generator.manual_seed(0)  # for dropout
+    out = function(*inputs)
+    gradients = torch.autograd.grad(out, (*inputs, *weights), noise(*out.shape), materialize_grads=True)
+    return [out.detach(), *gradients]
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
+    return bool((found - expected).norm() <= TOLERANCE * expected.norm())
