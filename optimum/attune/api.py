@@ -73,7 +73,7 @@ def unpatch(model: nn.Module) -> None:
     """Restore the stock model, in place. A model that is not patched stays as it is."""
     _require_module(model)
     legacy.remove_old_patches(model)
-    restore_configs(model)
+    restore_configs(model, filter(None, map(state_of, model.modules())))
     release_own_models(model)
     for module in model.modules():
         remove_patches(module)

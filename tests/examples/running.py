@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimum import attune
 from optimum.attune.patches.attention import forward as attention
-from optimum.attune.patches.layers import forwards as layers
+from optimum.attune.patches.layers import norm as layers
 from optimum.attune.patches.loss import forward as loss
 from optimum.attune.patches.padding import forward as padding
 

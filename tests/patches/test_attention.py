@@ -395,7 +395,7 @@ def test_an_attention_function_that_does_more_than_attention_is_kept():
     stock, patched, by_name = models
     entries = attention_entries(patched)
     assert not any(entry.applied for entry in entries)
-    assert "gain" in entries[0].detail
+    assert "biased_eager_attention gives other numbers" in entries[0].detail
     batch = batch_for(stock)
     assert torch.equal(real_outputs(patched, batch), real_outputs(stock, batch))
     assert_matches(by_name, stock, batch)

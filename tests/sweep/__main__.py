@@ -1,6 +1,7 @@
 """Holds each text model type of transformers, patched, against stock. Exits with 1 if one differs."""
 
 import argparse
+import os
 import platform
 import sys
 import warnings
@@ -36,6 +37,7 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # The models are on the CPU.
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     sys.exit(main())

@@ -1,5 +1,6 @@
 """Holds one patched model against stock. A difference raises `Fault`."""
 
+import contextlib
 import copy
 import math
 from unittest import mock
@@ -9,8 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from optimum import attune
 from optimum.attune.patches.attention import forward as attention
-from tests.patches.constants.models import rewrite_buffers
-from tests.patches.tiny import loss_of, relative_error
+from optimum.attune.patches.layers import forward as layers
+from optimum.attune.patches.layers.parts import Fusing
+from tests.patches.constants.models import broadcasting
+from tests.patches.tiny import LENGTH, loss_of, relative_error
 
 from .inputs import batch_for, real_outputs
 
@@ -73,6 +76,23 @@ def compare_steps(patched, expected):
     return tuple(map(max, zip(*errors, strict=True)))
 
 
+def short_step(model):
+    """The interpreter's time goes with the number of tokens."""
+    batch = {name: x[:1, :3] if x.shape[:2] == (3, LENGTH) else x[:1] for name, x in batch_for(model).items()}
+    output = real_outputs(model.train(), batch)
+    return output.detach(), gradients_of(model, loss_of(output))
+
+
+def fused_step(stock):
+    """`short_step` on Triton's kernels but for attention's, which have tests of their own, and how often they ran."""
+    attune.patch(model := copy.deepcopy(stock))
+    with (
+        mock.patch.object(layers, "fusing_backend", return_value="triton"),
+        mock.patch.object(layers, "Fusing", return_value=Fusing("triton")),
+    ):
+        return short_step(model), attune.stats(model).paths["layers"].taken
+
+
 def error_without_masks(patched, expected):
     """Plants a fault: every query sees every key. None if text never reaches the patched attention."""
     attend = attention._attend
@@ -85,14 +105,16 @@ def error_without_masks(patched, expected):
     return relative_error(output, expected[True, "left"][0]) if planted.called else None
 
 
-def pair_loss(model, broadcast=rewrite_buffers):
+def pair_loss(model, spare_statistics=False):
     """What stops two forwards and one backward, with DDP's broadcast between them: "backward", "broadcast" or None."""
     results = []
-    for cause, between in (("backward", lambda model: None), ("broadcast", broadcast)):
+    for cause in ("backward", "broadcast"):
         twin = copy.deepcopy(model).train()  # A forward may update running statistics.
-        chosen = sum(loss_of(real_outputs(twin, batch_for(twin, padding))) for padding in (None, "right"))
-        between(twin)
-        rejected = loss_of(real_outputs(twin, batch_for(twin, "left")))
+        with broadcasting(twin) if cause == "broadcast" else contextlib.nullcontext(lambda it: it()) as run:
+            if spare_statistics and cause == "broadcast":
+                run.parameters_to_ignore.update(f"model.{name}" for name in _statistics(twin))
+            losses = [run(lambda it=it, twin=twin: loss_of(real_outputs(twin, batch_for(twin, it)))) for it in (None, "right", "left")]
+        chosen, rejected = losses[0] + losses[1], losses[2]
         try:
             results.append(gradients_of(twin, torch.nn.functional.softplus(rejected - chosen)))
         except RuntimeError as error:
@@ -104,15 +126,12 @@ def pair_loss(model, broadcast=rewrite_buffers):
 
 
 def has_statistics(model):
-    return any(isinstance(module, _BatchNorm) for module in model.modules())
+    return bool(_statistics(model))
 
 
-@torch.no_grad()
-def rewrite_all_but_statistics(model):
-    statistics = {id(it) for module in model.modules() if isinstance(module, _BatchNorm) for it in module.buffers()}
-    for buffer in model.buffers():
-        if id(buffer) not in statistics:
-            buffer.copy_(buffer.clone())
+def _statistics(model):
+    norms = ((path, module) for path, module in model.named_modules() if isinstance(module, _BatchNorm))
+    return [name for path, module in norms for name, _ in module.named_buffers(path)]
 
 
 def outline(model):

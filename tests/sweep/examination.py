@@ -16,7 +16,7 @@ from .caches import cache_fault
 from .comparison import Fault
 from .inputs import PADDINGS, real_outputs
 from .models import build, build_classifier
-from .uses import USES
+from .uses import USES, documents_alone, has_documents, packed_documents
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 PAIR_LOSS = "pair loss"
@@ -61,6 +61,9 @@ def _hold_against(model_type, stock, expected):
     checks = {name: functools.partial(_compare_use, name, stock, variants) for name in USES}
     checks["classifier"] = functools.partial(_compare_classifier, model_type)
     checks["eager"] = functools.partial(_compare_eager, model_type, stock)
+    checks["packed documents"] = functools.partial(_compare_documents, stock, variants)
+    if "layers" in patches:
+        checks["fused kernels"] = functools.partial(_compare_fused, stock)
     checks["by name"] = functools.partial(_compare_by_name, model_type, expected)
     skipped = {PAIR_LOSS: "BatchNorm's statistics must stay in the broadcast"} if needs_statistics_kept else {}
     for name, check in checks.items():
@@ -78,7 +81,7 @@ def _hold_against(model_type, stock, expected):
 
 
 def _compare_use(name, stock, variants):
-    if stock.config.model_type == "rwkv" and name != "documents":
+    if stock.config.model_type == "rwkv":
         raise Skipped("stock is wrong here, in ways that `patch` repairs")
     with _on_stock():
         theirs = USES[name](copy.deepcopy(stock))
@@ -86,8 +89,31 @@ def _compare_use(name, stock, variants):
             return None
         if not theirs.isfinite().all():
             raise FloatingPointError("its result is not finite")
-    results = (USES[name](copy.deepcopy(model)) for model in variants)
+    variants = [copy.deepcopy(model) for model in variants]
+    for model in variants if name == "documents" else ():
+        attune.patch(model, split_documents=False)
+    results = map(USES[name], variants)
     return max(comparison.require_close(relative_error(ours, theirs), "its result") for ours in results)
+
+
+def _compare_documents(stock, variants):
+    """Each document of a packed batch against the same one alone, on stock."""
+    if not has_documents(stock):
+        return None
+    with _on_stock():
+        theirs = documents_alone(copy.deepcopy(stock))
+    results = (packed_documents(copy.deepcopy(model)) for model in variants)
+    return max(comparison.require_close(relative_error(ours, theirs), "its result") for ours in results)
+
+
+def _compare_fused(stock):
+    """Triton's kernels for the layers' parts, in its interpreter unless there is a GPU."""
+    ours, launches = comparison.fused_step(stock)
+    if not launches:
+        return None  # Only an activation is fused, or only the parts of an image encoder.
+    theirs = comparison.short_step(copy.deepcopy(stock))
+    errors = relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
+    return comparison.require_close(max(errors), "outputs and gradients")
 
 
 def _compare_classifier(model_type):
@@ -136,7 +162,7 @@ def _require_pair_loss(patched):
     """Whether it fails only by BatchNorm's statistics, which are no constants, and which `patch` must leave."""
     if not (cause := comparison.pair_loss(patched)):
         return False
-    if comparison.has_statistics(patched) and not comparison.pair_loss(patched, comparison.rewrite_all_but_statistics):
+    if comparison.has_statistics(patched) and not comparison.pair_loss(patched, spare_statistics=True):
         return True
     raise Fault(f"the pair loss fails, because of the {cause}")
 

@@ -4,21 +4,22 @@ import pytest
 import torch
 
 from optimum import attune
-from optimum.attune.patches import walker
+from optimum.attune import api
 from optimum.attune.patches.attention import forward as attention
+from optimum.attune.backends.triton import TritonBackend
 from tests.sweep import models
 from tests.sweep.examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED, examine
 
 # Type: what `patch` applies.
 REPRESENTATIVES = {
-    "llama": "attention layers padding",
+    "llama": "attention constant layers padding",
     "gemma2": "attention constant layers padding",  # a scalar constant, a window, a soft cap
     "bert": "attention constant padding",  # index tables
-    "t5": "attention",  # cross-attention, a learned bias
-    "gpt_oss": "attention",  # sinks, experts
-    "deepseek_v32": "attention",  # sparse indices
-    "falcon_h1": "attention constant",  # attention beside a state space
-    "apertus": "attention constant",  # constants of an activation
+    "t5": "attention layers",  # cross-attention, a learned bias
+    "gpt_oss": "attention constant",  # sinks, experts
+    "deepseek_v32": "attention constant layers",  # sparse indices
+    "falcon_h1": "attention constant layers",  # attention beside a state space
+    "apertus": "attention constant layers",  # constants of an activation
     "gpt_neo": "constant",  # a mask table
     "git": "constant",  # only its image encoder uses the interface
     "bloom": "",  # needs its additive mask
@@ -31,7 +32,7 @@ REPRESENTATIVES = {
 def test_patched_equals_stock(model_type, patches):
     row = examine(model_type)
     assert row["status"] == PASSED, row["reason"]
-    assert [name for name in row["patches"] if name != "decoding"] == patches.split()
+    assert [name for name in row["patches"] if name not in ("decoding", "documents")] == patches.split()
     assert ("planted" in row["errors"]) == ("attention" in patches)
     if model_type not in ("bert", "rwkv", "git"):
         assert "generation" in row["errors"]
@@ -67,11 +68,7 @@ def test_a_wrong_mask_is_found(monkeypatch, dropped, reason):
 
 
 def after_each_patch(monkeypatch, spoil):
-    def apply(model, options, rollback):
-        spoil(model)
-        return []
-
-    monkeypatch.setattr(walker, "PATCHES", (*walker.PATCHES, walker.Patch(apply, lambda model: None)))
+    monkeypatch.setattr(api, "PATCHES", (*api.PATCHES, lambda patcher: spoil(patcher.root)))
 
 
 def test_one_gradient_that_is_off_by_a_thousandth_is_found(monkeypatch):
@@ -91,8 +88,15 @@ def test_a_fault_in_decoding_alone_is_found(monkeypatch):
 
 
 def test_a_constant_left_in_the_broadcast_is_found(monkeypatch):
-    monkeypatch.setattr(walker, "repair_constants", lambda model: [])
+    monkeypatch.setattr(api, "PATCHES", [it for it in api.PATCHES if it is not api.spare_constants])
     assert_found("gpt_neo", "the pair loss fails, because of the broadcast")
+
+
+def test_a_wrong_fused_kernel_is_found(monkeypatch):
+    pytest.importorskip("triton")
+    fused = TritonBackend.rms_norm
+    monkeypatch.setattr(TritonBackend, "rms_norm", lambda *args, eps, **rest: fused(*args, eps=eps + 0.01, **rest))
+    assert_found("mistral", "fused kernels")
 
 
 def test_what_unpatch_leaves_behind_is_found(monkeypatch):

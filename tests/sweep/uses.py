@@ -5,12 +5,14 @@ import inspect
 
 import torch
 
+from optimum.attune.families.heads import is_causal
 from tests.patches.tiny import gradients, loss_of
 
 from .inputs import batch_for, real_outputs
 
 _NEW_TOKENS = 3
 _PROMPT = 6
+_DOCUMENTS = [7, 4]
 
 
 def _takes(model, *names):
@@ -63,6 +65,25 @@ def documents(model):
     return real_outputs(
         model.eval(), batch, position_ids=positions, **{"use_cache": False} if _takes(model, "use_cache") else {}
     )
+
+
+def has_documents(model):
+    is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+    return is_decoder and is_causal(model.config.get_text_config()) and _takes(model, "position_ids", "attention_mask")
+
+
+@torch.no_grad()
+def packed_documents(model):
+    ids = batch_for(model)["input_ids"][:1]
+    positions = torch.cat([torch.arange(size) for size in _DOCUMENTS])[None]
+    return model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=positions)[0]
+
+
+@torch.no_grad()
+def documents_alone(model):
+    parts = batch_for(model)["input_ids"][:1].split(_DOCUMENTS, dim=1)
+    positions = (torch.arange(size)[None] for size in _DOCUMENTS)
+    return torch.cat([model.eval()(input_ids=ids, position_ids=it)[0] for ids, it in zip(parts, positions, strict=True)], dim=1)
 
 
 def checkpointing(model):

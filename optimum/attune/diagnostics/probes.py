@@ -78,8 +78,9 @@ def _once(trial: "_Trial", inputs: Inputs) -> None:
 
 
 def _twice(trial: "_Trial", inputs: Inputs) -> None:
+    constants = trial.subject.constants()
     trial.forward(_fresh(inputs))
-    trial.overwrites.broadcast(trial.subject.broadcast_buffers())
+    trial.overwrites.broadcast(trial.subject.broadcast_buffers(constants))
     trial.forward(inputs)
 
 

@@ -11,6 +11,8 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedModel
 
+from .. import _compat
+from ..integrations.ddp import constants_of
 from .made_up import made_up_inputs
 from .tracing import held_tensors, tensors_in
 
@@ -53,12 +55,19 @@ class Subject:
             )
         return {name: value for name, value in made_up_inputs(self._core).items() if name in self._names}
 
-    def broadcast_buffers(self) -> list[Tensor]:
-        """The buffers that DistributedDataParallel overwrites before a forward pass."""
+    def constants(self) -> dict[str, Tensor]:
+        """Copies of the buffers that `patch` keeps out of the broadcast for as long as they stay unchanged."""
+        with _compat.no_dispatch_modes():
+            return {name: buffer.detach().clone() for name, buffer in constants_of(self.runner).items()}
+
+    def broadcast_buffers(self, constants: dict[str, Tensor]) -> list[Tensor]:
+        """The buffers that DistributedDataParallel overwrites before a forward pass, given earlier `constants()`."""
         if self._ddp is not None and not self._ddp.will_sync_module_buffers():
             return []
         ignored = getattr(self.runner, "_ddp_params_and_buffers_to_ignore", ())
-        return [buffer for name, buffer in self.runner.named_buffers() if name not in ignored]
+        buffers = {name: buffer for name, buffer in self.runner.named_buffers() if name not in ignored}
+        with _compat.no_dispatch_modes():
+            return [it for name, it in buffers.items() if name not in constants or not torch.equal(it, constants[name])]
 
     def state_in(self, output: Any, inputs: Inputs) -> Inputs:
         """The state to hand to the next call, by its keyword; empty if there is none."""

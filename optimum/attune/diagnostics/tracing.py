@@ -93,7 +93,7 @@ def memory_of(tensor: Tensor) -> object:
 
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Each parameter and buffer with its owner and name. `named_buffers` would leave out repaired constants."""
+    """Each parameter and buffer with its owner and name."""
     for module in model.modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:

@@ -31,12 +31,17 @@ _HEADS = {
 }
 
 
+def is_encoder(config: Any) -> bool:
+    """Whether its family is one of masked language models."""
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
 def is_causal(config: Any) -> bool:
     """Whether no token of this text model sees a later one, as it is configured now."""
     fields, model_type = vars(config), config.model_type  # Looking up a field that a config lacks is slow.
     if fields.get("use_bidirectional_attention") in (True, "all") or fields.get("is_causal") is False:
         return False
-    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    if is_encoder(config):
         return bool(fields.get("is_decoder"))
     return model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or fields.get("use_cache") is not None
 
@@ -47,8 +52,7 @@ def reads_of(head: Any) -> Reads | None:
     for owner in type(head).__mro__:
         if owner.__module__.startswith("transformers.models.") and getattr(owner, "forward", None) is forward:
             reads = next((it for end, it in _HEADS.items() if owner.__name__.endswith(end)), None)
-            is_encoder = head.config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-            return Reads.FIRST_TOKEN if reads is Reads.LAST_TOKEN and is_encoder else reads
+            return Reads.FIRST_TOKEN if reads is Reads.LAST_TOKEN and is_encoder(head.config) else reads
     return None
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .. import _compat
 from .._pickles import reduced, stored_as
 from .patcher import Patcher
-from .state import STATE, Wrapper, state_of
+from .state import STATE, State, Wrapper
 
 NAME = "attune"
 _LINKS, _LENT = "configs", "lent configs"
@@ -55,11 +55,6 @@ def configs_in(holder: object) -> dict[str, Any]:
     return {attribute: value for attribute, value in vars(holder).items() if isinstance(value, PreTrainedConfig)}
 
 
-def links_in(modules: Iterable[nn.Module]) -> list[Link]:
-    states = filter(None, map(state_of, modules))
-    return list({id(link): link for state in states for link in state.settings.get(_LINKS, ())}.values())
-
-
 def implementation(model: nn.Module) -> str | None:
     """The attention that a model's calls use."""
     state = getattr(model, STATE, None)
@@ -67,9 +62,9 @@ def implementation(model: nn.Module) -> str | None:
     return _compat.implementation_of(lent["config"][1] if lent and "config" in lent else model.config)
 
 
-def restore_configs(root: nn.Module) -> list[Link]:
+def restore_configs(root: nn.Module, states: Iterable[State]) -> list[Link]:
     """Put the originals back, with every edit. A model that was loaded by our name gets its default implementation."""
-    links = links_in(root.modules())
+    links = list({id(link): link for state in states for link in state.settings.get(_LINKS, ())}.values())
     for link in links:
         link.carry_edits()
     originals = {id(link.private): link.original for link in links}
@@ -119,6 +114,8 @@ def _hand_over(patcher: Patcher, module: nn.Module, pairs: dict[str, tuple[Any, 
     if is_entrance and all(_compat.implementation_of(original) == "eager" for original, _ in pairs.values()):
         settings[_LENT] = pairs
         patcher.wrap(module, _with_private_configs)
+        if hasattr(type(module), "generate") and patcher.can_wrap(module, "generate"):  # It may build masks itself.
+            patcher.wrap(module, _with_private_configs, "generate")
     else:
         vars(module).update({name: private for name, (_, private) in pairs.items()})
 

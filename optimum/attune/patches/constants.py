@@ -3,6 +3,7 @@
 At any other time it is the buffer that it always was.
 """
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -46,9 +47,9 @@ class Scalar(float):
         return self.tensor.to(self.dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and isinstance(args[0], torch.dtype) and self.dtype == self.tensor.dtype:
-            if args[0] in _FLOATS:
-                return Scalar.of(_rounded(float.__float__(self), args[0]), args[0], self.tensor)
+        is_first_cast = len(args) == 1 and not kwargs and self.dtype == self.tensor.dtype
+        if is_first_cast and isinstance(args[0], torch.dtype) and args[0] in _FLOATS:
+            return Scalar.of(_rounded(float.__float__(self), args[0]), args[0], self.tensor)
         return self.as_tensor().to(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -97,18 +98,18 @@ def _same_bits(function: Any, value: float, dtype: torch.dtype, other: torch.dty
 
 
 class _Reading(NamedTuple):
-    stamp: tuple[int, ...]
+    stamp: tuple[object, ...]
     scalar: Scalar | None
     changes: int
 
 
 def use_floats(patcher: Patcher) -> None:
     for module in patcher.modules.values():
-        is_callable = (
-            type(module).forward is not nn.Module.forward if not isinstance(module, torch.jit.ScriptModule) else False
-        )
-        if is_callable and any(map(_is_scalar, module._buffers.values())) and patcher.can_wrap(module):
+        if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+            continue
+        if any(map(_is_scalar, module._buffers.values())) and patcher.can_wrap(module):
             patcher.wrap(module, _with_floats)
+            _floats_of(module)
 
 
 def _is_scalar(tensor: Any) -> bool:
@@ -119,13 +120,7 @@ def _is_scalar(tensor: Any) -> bool:
 def _with_floats(forward: Wrapper, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or _compat.tracing_state() or is_transformed():
         return forward(module, *args, **kwargs)
-    fields = vars(module)
-    readings = fields[STATE].caches.setdefault(_SCALARS, {})
-    for name, tensor in module._buffers.items():
-        readings[name] = _read(tensor, readings.get(name))
-    floats = {
-        name: it.scalar for name, it in readings.items() if it and it.scalar is not None and name in module._buffers
-    }
+    fields, floats = vars(module), _floats_of(module)
     fields.update(floats)
     try:
         return forward(module, *args, **kwargs)
@@ -134,17 +129,23 @@ def _with_floats(forward: Wrapper, module: nn.Module, /, *args: Any, **kwargs: A
             fields.pop(name, None)
 
 
+def _floats_of(module: nn.Module) -> dict[str, Scalar]:
+    caches = vars(module)[STATE].caches
+    earlier = caches.get(_SCALARS, {})
+    readings = caches[_SCALARS] = {name: _read(it, earlier.get(name)) for name, it in module._buffers.items()}
+    return {name: it.scalar for name, it in readings.items() if it and it.scalar is not None}
+
+
 def _read(tensor: Any, earlier: _Reading | None) -> _Reading | None:
     """The float is made again when the buffer's identity, storage or version changes."""
     if not _is_scalar(tensor) or tensor.is_meta or tensor.is_inference():
         return None
-    stamp = id(tensor), tensor.data_ptr(), _compat.version_of(tensor)
+    stamp: tuple[object, ...] = id(tensor), tensor.data_ptr(), _compat.version_of(tensor)
     if devices.reads_are_free(tensor):  # Then even a write through `.data` shows.
-        with _compat.no_dispatch_modes():
-            stamp += (tensor.item(),)
+        stamp += (ctypes.string_at(tensor.data_ptr(), tensor.element_size()),)
     if earlier is not None and earlier.stamp == stamp and earlier.scalar is not None:
         return earlier._replace(changes=0) if earlier.changes else earlier
     changes = 0 if earlier is None else earlier.changes + 1
     if changes > _MOST_CHANGES or not devices.can_read(tensor):
         return _Reading(stamp, None, changes)
-    return _Reading(stamp, Scalar.of(stamp[3] if len(stamp) > 3 else tensor.item(), tensor.dtype, tensor), changes)
+    return _Reading(stamp, Scalar.of(tensor.item(), tensor.dtype, tensor), changes)

@@ -1,6 +1,7 @@
 """Finds code in a model that is not its libraries' own. Such code may count, log, or look at the batch's shape."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MethodType
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import _compat
-from .methods import Function, Method, is_replaced
+from .methods import is_ours, is_replaced
 
 _OURS = "optimum.attune."
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "kernels", "bitsandbytes", *sys.stdlib_module_names})
@@ -50,7 +51,7 @@ def is_library_code(code: Any) -> bool:
 def defining_class(kind: type, name: str = "forward") -> Any:
     """transformers gives each subclass of a layer a wrapper of its own, which does not count."""
     owners = [it for it in kind.__mro__ if name in vars(it)]
-    inherited = zip(owners, owners[1:], strict=False)
+    inherited = itertools.pairwise(owners)
     return next((it for it, base in inherited if _wrapped(vars(it)[name]) is not vars(base)[name]), owners[-1])
 
 
@@ -121,8 +122,5 @@ def _is_loss(value: object) -> bool:
 def _is_autocast_wrapper(fields: dict[str, Any]) -> bool:
     """accelerate's mixed precision wraps `forward`, and notes what it found there."""
     forward, found = fields["forward"], fields.get(_compat.FORWARD_BEFORE_AUTOCAST)
-    if found is None or not home(forward).startswith("accelerate."):
-        return False
-    while home(forward).startswith(("accelerate.", "torch.amp.")) and hasattr(_function(forward), "__wrapped__"):
-        forward = _function(forward).__wrapped__
-    return type(_function(forward)) in (Function, Method) or _function(forward) is _function(found)
+    is_plain = is_ours(found) or is_library_code(found)
+    return found is not None and is_plain and home(forward).startswith("accelerate.")

@@ -13,7 +13,7 @@ from .report import Entry, Report
 from .state import STATE, Options, State, Wrapper, state_of
 
 _Module = TypeVar("_Module")
-REPLACED = "its forward was replaced or wrapped before patching"
+REPLACED = "its forward is already replaced or wrapped"
 
 
 class Patcher:
@@ -25,7 +25,7 @@ class Patcher:
         self.undo = ExitStack()  # for edits that are not to a module's own attributes
         self.asked = options
         self._paths = {module: path for path, module in self.modules.items()}
-        self._earlier = {module: state for module in self._paths if (state := state_of(module)) is not None}
+        self.earlier_states = {module: state for module in self._paths if (state := state_of(module)) is not None}
         self._states: dict[nn.Module, State] = {}
         self._counters: dict[nn.Module, Counters] = {}
         self._entries: list[Entry] = []
@@ -35,12 +35,12 @@ class Patcher:
         with self.undo:
             for module in self._paths:
                 self.undo.callback(_reset, module, dict(vars(module)))
-            for module in self._earlier:
+            for module in self.earlier_states:
                 self.state(module)
             for patch in patches:
                 patch(self)
             for module, state in self._states.items():
-                _install(module, state, self._earlier.get(module))
+                _install(module, state, self.earlier_states.get(module))
             self._await_switches()
             self.undo.pop_all()
         return Report.of(type(self.root).__name__, self._entries)
@@ -57,12 +57,12 @@ class Patcher:
 
     def options(self, module: nn.Module) -> Options:
         """Those of this call, over the earlier ones of the module, or of the nearest patched module around it."""
-        earlier = (self._earlier[it].options for it in (module, *self.ancestors(module)) if it in self._earlier)
+        earlier = (self.earlier_states[it].options for it in (module, *self.ancestors(module)) if it in self.earlier_states)
         return self.asked.over(next(earlier, Options()))
 
     def earlier(self, module: nn.Module, name: str) -> Any:
         """The setting that an earlier call left."""
-        return self._earlier[module].settings.get(name) if module in self._earlier else None
+        return self.earlier_states[module].settings.get(name) if module in self.earlier_states else None
 
     def settings(self, module: nn.Module) -> dict[str, Any]:
         """What this call has decided about the module so far."""
@@ -71,13 +71,13 @@ class Patcher:
     def state(self, module: nn.Module) -> State:
         if module not in self._states:
             state = self._states[module] = vars(module)[STATE] = State(self.options(module), self._counters_for(module))
-            if module in self._earlier:
-                state.caches = dict(self._earlier[module].caches)
+            if module in self.earlier_states:
+                state.caches = dict(self.earlier_states[module].caches)
         return self._states[module]
 
     def can_wrap(self, module: nn.Module, name: str = "forward") -> bool:
         """Code that took the method's place after an earlier patch is taken to call ours."""
-        was_wrapped = module in self._earlier and name in self._earlier[module].wrappers
+        was_wrapped = module in self.earlier_states and name in self.earlier_states[module].wrappers
         return was_wrapped or not methods.is_replaced(module, name)
 
     def wrap(self, module: nn.Module, wrapper: Wrapper, name: str = "forward", outermost: bool = False) -> None:
@@ -114,7 +114,7 @@ class Patcher:
         if owner not in self._counters:
             inside = owner.modules() if models else (owner,)
             self._counters[owner] = next(
-                (self._earlier[it].counters for it in inside if it in self._earlier), Counters()
+                (self.earlier_states[it].counters for it in inside if it in self.earlier_states), Counters()
             )
         return self._counters[owner]
 

@@ -17,9 +17,10 @@ from .state import STATE
 
 _Result = TypeVar("_Result")
 TOLERANCE = 2e-5
-SCALES = (1.0, 1e-3, 1e3)  # An epsilon shows in small inputs, and a clamp in large ones.
+# Scales, and whether the module trains. An epsilon shows in small inputs, and a clamp in large ones.
+_CONDITIONS = ((1.0, True), (1e-3, False), (1e3, True), (1e3, False))
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_NO_SETTING = _BOOKKEEPING | {STATE, "layer_idx"}
+_NO_SETTING = _BOOKKEEPING | {STATE, "layer_idx", "training"}
 _MOST_RESULTS = 4096
 _results: dict[Hashable, Any] = {}
 
@@ -125,14 +126,14 @@ def stand_in(module: nn.Module, children: dict[str, nn.Module] | None = None) ->
 
 def agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], twin: nn.Module, *inputs: Tensor) -> bool:
     """Whether two functions of `twin` give the same results and gradients at each scale, and leave it as it is."""
-    before = dict(vars(twin))
+    before = {name: it for name, it in vars(twin).items() if name != "training"}
     weights = [it for it in before.values() if isinstance(it, Tensor)]
-    for scale in SCALES:
+    for scale, twin.training in _CONDITIONS:
         leaves = [(x * scale).requires_grad_() for x in inputs]
         expected, found = (_with_gradients(it, leaves, weights) for it in (stock, ours))
         if not all(map(_is_close, found, expected)):
             return False
-    return vars(twin).keys() == before.keys() and all(vars(twin)[name] is it for name, it in before.items())
+    return vars(twin).keys() == {*before, "training"} and all(vars(twin)[name] is it for name, it in before.items())
 
 
 def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:

@@ -1,20 +1,21 @@
 """One rank of the two-process DDP test: python -m tests.patches.constants.ddp_worker RANK FOLDER"""
 
+import copy
 import datetime
+import functools
+import itertools
 import json
 import sys
-import warnings
 from pathlib import Path
 
+import peft
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from optimum import attune
-from optimum.attune.patches.constants import repair_constants
 
-from .models import NAMES, NormFactorModel, build, pair_gradients, tokens
+from .models import NAMES, CountedWrites, NormFactorModel, build, pair_gradients, repair_constants, tokens
 
 
 class Wrapper(nn.Module):
@@ -45,7 +46,7 @@ def same_on_both_ranks(tensor):
 
 def stock_error(name, rank):
     try:
-        pair_gradients(DistributedDataParallel(build(name)), seed=rank)
+        pair_gradients(CountedWrites(build(name)), seed=rank)
     except RuntimeError as error:
         return str(error)
     return None
@@ -59,7 +60,7 @@ def error_against_manual_all_reduce(name, rank, repair):
     for gradient in expected:
         dist.all_reduce(gradient)
     repair(model)
-    actual = pair_gradients(DistributedDataParallel(Wrapper(model)), seed=rank)
+    actual = pair_gradients(CountedWrites(Wrapper(model)), seed=rank)
     return max((a - e / 2).abs().max().item() for a, e in zip(actual, expected, strict=True))
 
 
@@ -67,48 +68,85 @@ def start_up(rank):
     torch.manual_seed(rank)
     table, scalar = Projection(), NormFactorModel(norm_factor=2.0 + rank)
     applied = all(entry.applied for model in (table, scalar) for entry in repair_constants(model))
-    DistributedDataParallel(table)
-    output = DistributedDataParallel(scalar)(tokens())[0]
-    return [applied, same_on_both_ranks(table.features), same_on_both_ranks(output), scalar.attention.norm_factor]
+    CountedWrites(table)
+    output = CountedWrites(scalar)(tokens())[0]
+    return [applied, same_on_both_ranks(table.features), same_on_both_ranks(output), scalar.attention.norm_factor.item()]
 
 
 def batch_norm(rank):
     torch.manual_seed(rank)
     model = Projection(normalise=True)
     repair_constants(model)
-    ddp = DistributedDataParallel(model)
+    ddp = CountedWrites(model)
     ddp(torch.randn(8, 4)).square().mean().backward()
     before = same_on_both_ranks(model.norm.running_mean)
     ddp.eval()(torch.randn(8, 4))
     return [before, same_on_both_ranks(model.norm.running_mean)]
 
 
-def written_from_outside(rank):
-    model = Projection()
-    applied = repair_constants(model)[0].applied
-    ddp = DistributedDataParallel(model)
-    ddp(torch.randn(8, 4)).sum().backward()
-    model.features.add_(rank)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ddp(torch.randn(8, 4)).sum().backward()
-    warned = any("Projection.features" in str(warning.message) for warning in caught)
-    return [applied, warned, same_on_both_ranks(model.features), repair_constants(model)[0].applied]
+def written_by_one_rank(rank):
+    """Each rank in turn, by a write that autograd sees and by one that it does not. Rank 0's value counts."""
+    results = []
+    for writer, through_data, step in itertools.product((0, 1), (False, True), (0, 4)):
+        models = []
+        for repair in (repair_constants, lambda model: None):
+            torch.manual_seed(0)
+            repair(model := Projection())
+            ddp = CountedWrites(model)
+            for index in range(7):
+                ddp(torch.ones(8, 4)).sum().backward()
+                if rank == writer and index >= step:
+                    (model.features.data if through_data else model.features).add_(1)
+            models.append(ddp)
+        results.append(torch.equal(*(it.module.features for it in models)) and len(models[0].modules_buffers) == 1)
+    return results
+
+
+def wrapped_in_any_order(rank):
+    """The largest difference from a model that is patched first and wrapped last."""
+
+    def with_lora(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["query"], init_lora_weights=False))
+
+    def patched(model):
+        attune.patch(model)
+        return model
+
+    orders = [
+        (patched, with_lora, Wrapper, CountedWrites),
+        (with_lora, patched, Wrapper, CountedWrites),
+        (with_lora, Wrapper, patched, CountedWrites),
+        (with_lora, Wrapper, CountedWrites, patched),
+        (patched, with_lora, copy.deepcopy, CountedWrites),
+        (with_lora, patched, functools.partial(torch.compile, backend="eager"), CountedWrites),
+    ]
+    first, *others = (pair_gradients(functools.reduce(lambda it, step: step(it), order, build("bert")), seed=rank) for order in orders)
+    return max((a - b).abs().max().item() for found in others for a, b in zip(found, first, strict=True))
+
+
+def uneven_inputs(rank):
+    repair_constants(model := Projection())
+    ddp = CountedWrites(model)
+    with ddp.join():
+        for _ in range(2 + 2 * rank):
+            ddp(torch.randn(8, 4)).sum().backward()
+    return same_on_both_ranks(model.linear.weight)
 
 
 def compiled(rank):
     expected, model = build("norm_factor"), build("norm_factor")
     repair_constants(expected)
     repair_constants(model)
-    ours = pair_gradients(torch.compile(DistributedDataParallel(model), backend="eager"), seed=rank)
-    return all(map(torch.allclose, ours, pair_gradients(DistributedDataParallel(expected), seed=rank)))
+    ours = pair_gradients(torch.compile(CountedWrites(model), backend="eager"), seed=rank)
+    return all(map(torch.allclose, ours, pair_gradients(CountedWrites(expected), seed=rank)))
 
 
 def main(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
-    results = {scenario.__name__: scenario(rank) for scenario in (start_up, batch_norm, written_from_outside, compiled)}
+    results = {scenario.__name__: scenario(rank) for scenario in (start_up, batch_norm, written_by_one_rank, wrapped_in_any_order, uneven_inputs, compiled)}
     for name in NAMES:
         results[name] = {
             "repaired": error_against_manual_all_reduce(name, rank, repair_constants),

@@ -1,10 +1,22 @@
 """Small models whose backward pass needs a constant buffer, and the pair loss that trips over it."""
 
+import contextlib
+import os
+import sys
+from unittest import mock
+
 import torch
 import transformers
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from optimum.attune.integrations.ddp import spare_constants
+from optimum.attune.patches.constants import use_floats
+from optimum.attune.patches.patcher import Patcher
+from optimum.attune.patches.state import Options
 
 VOCABULARY = 64
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class NormFactorAttention(nn.Module):
@@ -58,20 +70,47 @@ def tokens(seed=0, device="cpu"):
     return torch.randint(3, VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def rewrite_buffers(model):
-    """What DDP's broadcast does to one rank on torch 2.11."""
-    with torch.no_grad():
-        for buffer in model.buffers():
-            buffer.copy_(buffer.clone())
+class _Caller(nn.Module):
+    """Holds a model whose gradients DDP leaves alone, and runs any function in its own forward pass."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.unused = model, nn.Parameter(next(model.parameters()).new_zeros(1))
+        self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name, _ in model.named_parameters(remove_duplicate=False)]
+
+    def forward(self, function):
+        return function()
 
 
-def pair_gradients(model, between=None, seed=0):
+class CountedWrites(DistributedDataParallel):
+    """As up to torch 2.11, whose broadcast counts as a write."""
+
+    def _sync_buffers(self):
+        super()._sync_buffers()
+        torch.autograd.graph.increment_version(self.modules_buffers)
+
+
+@contextlib.contextmanager
+def broadcasting(model):
+    """Gives a function that runs another as one forward pass of a real DDP around `model`, on one rank."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield CountedWrites(_Caller(model))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def pair_gradients(model, broadcasts=False, seed=0):
     """Two forwards and one backward, as for a reward model's chosen and rejected text."""
     device = next(model.parameters()).device
     model.zero_grad()
-    chosen = model(tokens(seed, device))[0]
-    if between:
-        between(model)
-    rejected = model(tokens(seed + 100, device))[0]
+    with broadcasting(model) if broadcasts else contextlib.nullcontext(lambda function: function()) as run:
+        chosen, rejected = (run(lambda it=it: model(tokens(it, device))[0]) for it in (seed, seed + 100))
     nn.functional.softplus(rejected[..., 0] - chosen[..., 0]).mean().backward()
     return [parameter.grad.clone() for parameter in model.parameters() if parameter.grad is not None]
+
+
+def repair_constants(model):
+    """The two patches that concern buffers, and no other, so that every bit stays stock's."""
+    return Patcher(model, Options()).apply([use_floats, spare_constants]).entries

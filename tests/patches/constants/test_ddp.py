@@ -6,18 +6,14 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from .models import NAMES
-
-BROADCAST_COUNTS_AS_A_WRITE = torch.__version__ < "2.12"
+from .models import LOOPBACK, NAMES
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("ddp")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.patches.constants.ddp_worker"]
     workers = [
         subprocess.Popen([*command, str(rank), str(folder)], cwd=pytestconfig.rootpath, env=environment)
@@ -37,7 +33,6 @@ def test_pair_loss_has_the_gradients_of_a_manual_all_reduce(ranks, name, how):
     assert [rank[name][how] for rank in ranks] == [0.0, 0.0]
 
 
-@pytest.mark.skipif(not BROADCAST_COUNTS_AS_A_WRITE, reason="this torch hides the broadcast from autograd")
 @pytest.mark.parametrize("name", NAMES)
 def test_pair_loss_fails_on_stock(ranks, name):
     assert all("modified by an inplace operation" in str(rank[name]["stock"]) for rank in ranks)
@@ -51,8 +46,16 @@ def test_batch_norm_statistics_keep_syncing(ranks):
     assert [rank["batch_norm"] for rank in ranks] == [[False, True]] * 2
 
 
-def test_a_constant_written_during_training_warns_and_syncs_again(ranks):
-    assert [rank["written_from_outside"] for rank in ranks] == [[True, True, True, False]] * 2
+def test_a_buffer_that_one_rank_writes_syncs_as_on_stock(ranks):
+    assert [rank["written_by_one_rank"] for rank in ranks] == [[True] * 8] * 2
+
+
+def test_other_wrappers_may_come_before_or_after_the_patch(ranks):
+    assert all(rank["wrapped_in_any_order"] < 1e-6 for rank in ranks)
+
+
+def test_a_rank_may_run_out_of_inputs(ranks):
+    assert all(rank["uneven_inputs"] for rank in ranks)
 
 
 def test_pair_loss_works_with_ddp_inside_torch_compile(ranks):

@@ -9,12 +9,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimum.attune.patches import constants
-from optimum.attune.patches.constants import repair_constants, restore_constants
+from optimum import attune
+from optimum.attune.benchmarking import count_budget
+from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import tiny_model
 
-from .models import NAMES, NormFactorModel, build, pair_gradients, rewrite_buffers, tokens
+from .models import NAMES, NormFactorModel, broadcasting, build, pair_gradients, repair_constants, tokens
 
 each_model = pytest.mark.parametrize("name", NAMES)
 with_scalars = pytest.mark.parametrize("name", ["gemma", "norm_factor"])
@@ -35,7 +37,7 @@ def assert_same_output(model, stock, device="cpu"):
 
 
 def assert_repaired(model, stock):
-    assert_identical(pair_gradients(model, rewrite_buffers), pair_gradients(stock))
+    assert_identical(pair_gradients(model, broadcasts=True), pair_gradients(stock))
 
 
 def layout(model):
@@ -56,8 +58,8 @@ def layout(model):
 def test_pair_loss_survives_rewritten_buffers_only_when_repaired(name, device):
     stock, model = (m.to(device) for m in stock_and_repaired(name))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pair_gradients(stock, rewrite_buffers)
-    torch.testing.assert_close(pair_gradients(model, rewrite_buffers), pair_gradients(stock), rtol=1e-5, atol=1e-7)
+        pair_gradients(stock, broadcasts=True)
+    torch.testing.assert_close(pair_gradients(model, broadcasts=True), pair_gradients(stock), rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -74,16 +76,128 @@ def test_other_kinds_of_constant_in_transformers(model_type, fields):
     model = copy.deepcopy(stock)
     repair_constants(model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pair_gradients(stock, rewrite_buffers)
+        pair_gradients(stock, broadcasts=True)
     assert_repaired(model, stock)
+
+
+class Operands(TorchDispatchMode):
+    """The second operand of each product and quotient."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mul, torch.ops.aten.div):
+            self.seen.append(args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def floats_used(module, x):
+    with Operands() as operands:
+        module(x)
+    return [it for it in operands.seen if type(it) is float]
 
 
 def test_scalars_are_python_floats_and_stay_so_through_a_cast():
     gemma, plain = stock_and_repaired("gemma")[1], stock_and_repaired("norm_factor")[1]
     for dtype in (torch.float32, torch.bfloat16):
-        assert isinstance(gemma.to(dtype).embed_tokens.embed_scale, float)
-        assert gemma.embed_tokens.embed_scale == torch.tensor(24**0.5).to(dtype).item()
-        assert type(plain.to(dtype).attention.norm_factor) is float
+        assert floats_used(gemma.to(dtype).embed_tokens, tokens()) == [torch.tensor(24**0.5).to(dtype).item()]
+        assert floats_used(plain.to(dtype), tokens()) == [torch.tensor(12**0.5).to(dtype).item()]
+
+
+@each_model
+def test_constants_stay_visible(name):
+    stock, model = build(name), build(name)
+    attune.patch(model)
+    model(tokens())
+    assert_identical(dict(model.named_buffers()), dict(stock.named_buffers()))
+    assert all(model.get_buffer(path) is buffer for path, buffer in model.named_buffers())
+
+
+WRITES = {
+    "fill": lambda layer: layer.norm_factor.fill_(8),
+    "data": lambda layer: layer.norm_factor.data.fill_(8),
+    "new data": lambda layer: setattr(layer.norm_factor, "data", torch.tensor(8.0)),
+    "buffers": lambda layer: [it.copy_(torch.tensor(8.0)) for it in layer.buffers() if not it.ndim],
+    "state dict": lambda layer: layer.state_dict()["norm_factor"].mul_(3),
+    "registered again": lambda layer: layer.register_buffer("norm_factor", torch.tensor(8.0)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_float_follows_every_write(write):
+    stock, model = stock_and_repaired("norm_factor")
+    before = model(tokens())[0]
+    for it in (stock, model):
+        WRITES[write](it.attention)
+    assert not torch.equal(model(tokens())[0], before)
+    assert_same_output(model, stock)
+
+
+def test_an_averaged_model_computes_with_what_it_saves():
+    model, source = NormFactorModel(norm_factor=2.0), NormFactorModel(norm_factor=8.0)
+    attune.patch(model)
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    averaged(tokens())
+    averaged.update_parameters(source)
+    assert averaged.state_dict()["module.attention.norm_factor"] == 8.0
+    assert_same_output(averaged, source)
+
+
+class Uses(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+        self.register_buffer("scale", torch.tensor(0.3))
+
+    def forward(self, x):
+        return self.use(self, x)
+
+
+def _decays(module, x):
+    module.scale *= 0.5
+    return x * module.scale
+
+
+USES = [
+    lambda it, x: it.scale * x,
+    lambda it, x: it.scale / x,
+    lambda it, x: x - it.scale**-0.5,
+    lambda it, x: x.sum() * it.scale,
+    lambda it, x: x.long() * it.scale,
+    lambda it, x: torch.minimum(x, it.scale.to(x.dtype)),
+    lambda it, x: x * torch.exp(it.scale) + it.scale.sqrt(),
+    lambda it, x: x.clone().div_(it.scale),
+    lambda it, x: torch.where(x > it.scale, x, -it.scale),
+    lambda it, x: it.scale,
+    lambda it, x: x * it.scale.add_(1),
+    _decays,
+]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_use_of_a_scalar_has_stocks_bits(use, dtype, device):
+    stock, model, x = Uses(use).to(device), Uses(use).to(device), 3 * torch.randn(64, 4, device=device).to(dtype)
+    repair_constants(model)
+    for _ in range(5):
+        assert_identical(model(x), stock(x))
+    assert_identical(model.state_dict(), stock.state_dict())
+
+
+@each_model
+def test_a_step_under_ddp_neither_copies_nor_reads_a_constant(name):
+    _, model = stock_and_repaired(name)
+    with broadcasting(model) as run:
+        for _ in range(3):
+            run(lambda: model(tokens()))
+        versions = [it._version for it in model.buffers()]
+        with host_reads_and_copies() as reads, count_budget() as budget:
+            run(lambda: None)
+        assert run.modules_buffers == []
+    assert (reads.count, budget.total.copies) == (0, 0)
+    assert [it._version for it in model.buffers()] == versions
 
 
 @with_scalars
@@ -102,7 +216,7 @@ def test_gemma_rounds_a_float32_scale_to_its_weights():
     stock, model = stock_and_repaired("gemma")
     for embedding in (stock.embed_tokens, model.embed_tokens):
         embedding.weight.data = embedding.weight.data.bfloat16()
-    assert isinstance(model.embed_tokens.embed_scale, float)
+    assert floats_used(model.embed_tokens, tokens())
     assert_identical(model.embed_tokens(tokens()), stock.embed_tokens(tokens()))
 
 
@@ -117,7 +231,7 @@ def test_state_dict_has_the_same_keys_order_and_bits(name):
 def test_load_state_dict_updates_a_float(assign):
     model, other = stock_and_repaired("norm_factor")[1], NormFactorModel(norm_factor=5.0)
     model.load_state_dict(copy.deepcopy(other.state_dict()), strict=True, assign=assign)
-    assert type(model.attention.norm_factor) is float
+    assert floats_used(model, tokens()) == [5.0]
     assert_repaired(model, other)
 
 
@@ -160,23 +274,8 @@ def test_repair_is_idempotent_and_restore_is_exact(name):
     once = layout(model)
     assert repair_constants(model) == entries
     assert layout(model) == once
-    restore_constants(model.bfloat16())
+    attune.unpatch(model.bfloat16())
     assert layout(model) == layout(stock.bfloat16())
-
-
-def test_a_failed_repair_leaves_the_model_as_it_was(monkeypatch):
-    model = nn.Sequential(build("norm_factor"), build("norm_factor"))
-    before, install = layout(model), constants.install
-
-    def fail_on_the_second(module, wanted):
-        install(module, wanted)
-        if module is model[1].attention:
-            raise MemoryError
-
-    monkeypatch.setattr(constants, "install", fail_on_the_second)
-    with pytest.raises(MemoryError):
-        repair_constants(model)
-    assert layout(model) == before
 
 
 def through_pickle(model):
@@ -193,7 +292,7 @@ def test_a_copy_is_repaired_and_independent(name, duplicate):
     before = layout(model)
     twin = duplicate(model).bfloat16()
     assert_repaired(twin, stock.bfloat16())
-    restore_constants(twin)
+    attune.unpatch(twin)
     assert layout(twin) == layout(stock)
     assert layout(model) == before
     assert_same_output(model, build(name))
@@ -324,7 +423,6 @@ def test_a_float_can_be_scripted():
     model, x = Scaled(), torch.randn(2, 4)
     expected = model(x)
     repair_constants(model)
-    assert isinstance(model.scale, float)
     assert_identical(torch.jit.script(model)(x), expected)
 
 

@@ -14,6 +14,7 @@ from tests.patches.tiny import LENGTH, batch_for, relative_error, tiny_config
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2")
 FAMILIES = (*DECODERS, "bert")
 PACKED, PADDED = {(1, LENGTH + 7 + 3)}, {(3, LENGTH)}
+WITH_TWO_READ = {(1, LENGTH + 7 + 3 + 2)}  # Each short row has a padded position that is read.
 
 
 def pair(family, device, head=None, skip_padding=True, **fields):

@@ -37,12 +37,13 @@ def test_a_plain_module_around_the_base_model_is_an_unknown_head(device):
     assert_same_tokens(patched, stock, batch_for(stock.base, "right"), PADDED)
 
 
-def test_padded_positions_can_be_normalised(device):
+def test_skipped_positions_hold_zeros(device):
     stock, patched = pair("bert", device, "base")
+    batch = batch_for(stock, "right")
     with shapes_seen() as seen:
-        hidden = patched(**batch_for(stock, "right"))[0]
+        output = patched(**batch, output_hidden_states=True)
     assert seen == PACKED
-    assert (hidden / hidden.norm(dim=-1, keepdim=True)).isfinite().all()
+    assert not torch.stack(output.hidden_states)[:, batch["attention_mask"] == 0].any()
 
 
 @pytest.mark.usefixtures("_packing_pays")

@@ -12,7 +12,7 @@ from optimum.attune.backends import devices
 from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import LENGTH, batch_for, relative_error
 
-from .cases import DECODERS, FAMILIES, PACKED, PADDED, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
+from .cases import DECODERS, FAMILIES, PACKED, PADDED, WITH_TWO_READ, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -28,7 +28,7 @@ def test_a_classifier_matches_stock(family, device):
     labels = torch.tensor([0, 1, 1], device=device)
     assert_same_step(patched, stock, {**batch_for(stock, "right"), "labels": labels}, PACKED)
     # BERT pools the first position.
-    left = PADDED if family == "bert" else PACKED
+    left = WITH_TWO_READ if family == "bert" else PACKED
     assert_same_step(patched, stock, {**batch_for(stock, "left"), "labels": labels}, left)
 
 

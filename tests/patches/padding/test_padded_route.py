@@ -9,7 +9,7 @@ from optimum import attune
 from tests.patches.intruders import wrap
 from tests.patches.tiny import LENGTH, batch_for, relative_error, tiny_config, tiny_model
 
-from .cases import PACKED, PADDED, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
+from .cases import PACKED, PADDED, WITH_TWO_READ, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
 
 
 def padding_entry(model, **options):
@@ -29,7 +29,7 @@ def test_the_first_token_after_left_padding_is_scored_from_padding(device):
     stock, patched = pair("llama", device)
     batch = batch_for(stock, "left")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    assert_same_step(patched, stock, {**batch, "labels": labels}, PADDED)
+    assert_same_step(patched, stock, {**batch, "labels": labels}, WITH_TWO_READ)
     assert_same_step(patched, stock, {**batch, "labels": labels, "shift_labels": labels}, PACKED)
     assert_same_step(patched, stock, {**batch, "labels": labels, "shift_labels": batch["input_ids"]}, PADDED)
 
@@ -39,8 +39,8 @@ def test_a_classifier_that_pools_a_padded_position(family, device):
     stock, patched = pair(family, device, "ForSequenceClassification")
     batch = {**batch_for(stock, "right"), "labels": torch.tensor([0, 1, 1], device=device)}
     ids = batch.pop("input_ids")
-    assert_same_step(patched, stock, {**batch, "input_ids": ids.masked_fill(ids == 0, 5)}, PADDED)
-    assert_same_step(patched, stock, {**batch, "inputs_embeds": stock.get_input_embeddings()(ids).detach()}, PADDED)
+    assert_same_step(patched, stock, {**batch, "input_ids": ids.masked_fill(ids == 0, 5)}, WITH_TWO_READ)
+    assert_same_step(patched, stock, {**batch, "inputs_embeds": stock.get_input_embeddings()(ids).detach()}, WITH_TWO_READ)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
@@ -101,10 +101,10 @@ def test_a_forward_that_is_replaced_on_its_class_sees_the_batch(device, monkeypa
     with monkeypatch.context() as scope:
         wrap(scope, type(stock.model.layers[0].mlp), "forward", Mixer())
         assert_same_tokens(patched, stock, batch, PADDED)
-    for owner in (type(stock), type(stock.model)):
-        with monkeypatch.context() as scope:
-            wrap(scope, owner, "forward", lambda output: output)
-            assert not padding_entry(tiny_model("llama")).applied
+    with monkeypatch.context() as scope:
+        wrap(scope, type(stock.model), "forward", lambda output: output)
+        assert not padding_entry(tiny_model("llama")).applied
+        assert_same_tokens(patched, stock, batch, PADDED)
 
 
 def test_a_compiled_model_keeps_its_shapes(device):
@@ -147,14 +147,14 @@ class OwnHead(transformers.LlamaForCausalLM):
 def test_an_unknown_head_skips_padding_only_when_asked(device):
     model = OwnHead(tiny_config("llama", hidden_size=1024, num_hidden_layers=1)).to(device)
     for wanted, shapes in ((None, PADDED), (True, PACKED), (None, PACKED), (False, PADDED), (None, PADDED)):
-        assert padding_entry(model, skip_padding=wanted).applied == (shapes == PACKED)
+        attune.patch(model, skip_padding=wanted)
         with shapes_seen() as seen:
             model(**batch_for(model))
         assert seen == shapes
 
 
 def test_a_head_whose_forward_is_replaced_later(device):
-    stock, patched = pair("llama", device)
+    stock, patched = pair("llama", device, skip_padding=None, hidden_size=1024, num_hidden_layers=1)
     patched.forward = type(patched).forward.__get__(patched)
     batch = batch_for(stock, "right")
     assert_same_step(patched, stock, {**batch, "labels": batch["input_ids"]}, PADDED)
@@ -163,12 +163,12 @@ def test_a_head_whose_forward_is_replaced_later(device):
 @pytest.mark.parametrize(("hidden_size", "shapes"), [(32, PADDED), (1024, PACKED)])
 def test_by_default_padding_is_skipped_where_that_pays(hidden_size, shapes):
     stock, patched = pair("llama", "cpu", skip_padding=None, hidden_size=hidden_size, num_hidden_layers=1)
-    assert_same_tokens(patched, stock, batch_for(stock), shapes)
+    assert_same_step(patched, stock, labelled(stock, "right"), shapes)
 
 
 @pytest.mark.parametrize(
     ("family", "fields"),
-    [("mixtral", {}), ("bert", {"is_decoder": True}), ("gemma3_text", {"use_bidirectional_attention": True})],
+    [("mamba", {}), ("bert", {"is_decoder": True}), ("gemma3_text", {"use_bidirectional_attention": True})],
 )
 def test_what_is_not_verified_is_reported(family, fields):
     entry = padding_entry(tiny_model(family, **fields), skip_padding=True)

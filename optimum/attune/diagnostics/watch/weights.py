@@ -20,7 +20,7 @@ def chosen(model: nn.Module, choice: Choice = "all") -> dict[str, Tensor]:
     """By state-dict key. Tied weights come once, under the name that `named_parameters` gives them."""
     found: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if choice == "all" or x.requires_grad}
     if choice == "all":
-        for path, module in model.named_modules():  # `named_buffers` would leave out repaired constants.
+        for path, module in model.named_modules():
             for name, buffer in module._buffers.items():
                 if buffer is not None and name not in module._non_persistent_buffers_set:
                     found[f"{path}.{name}".removeprefix(".")] = buffer

@@ -22,7 +22,7 @@ _NO_INTERFACE = "does not use transformers' attention interface"
 
 def switch_attention(patcher: Patcher) -> None:
     """Give the registry every layer that it can serve."""
-    links = restore_configs(patcher.root)
+    links = restore_configs(patcher.root, patcher.earlier_states.values())
     candidates = [module for module in patcher.modules.values() if calls_interface(module)]
     around = {it for module in candidates for it in patcher.ancestors(module)}
     layers: list[Any] = [module for module in candidates if module not in around]

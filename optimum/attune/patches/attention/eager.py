@@ -53,6 +53,7 @@ def default_implementation(kind: type) -> str:
     return "sdpa" if "sdpa" in found else "eager"
 
 
+@functools.cache
 def eager_functions(kind: type) -> list[Callable[..., Any]]:
     """Those of the class's file. One that is named for its sort of layer, as `vision_...`, comes first."""
     found = {
@@ -105,9 +106,10 @@ def _is_plain(function: Callable[..., Any], twin: Any) -> bool:
 
 
 def as_eager_fills(out: Tensor, q: Tensor, k: Tensor, v: Tensor, blind: Tensor, scale: float) -> Tensor:
-    """Give the queries that see no key what eager attention does. Tensors are `[B, T, H, D]`; `blind` is `[B, T, 1, 1]`.
+    """Give the queries that see no key what eager attention does. Tensors are `[B, T, H, D]`.
 
     Its mask swallows their scores, so they weigh all keys alike, and yet the scores get that softmax's gradient.
+    A soft cap's slope is taken as 1 there.
     """
     groups = q.shape[2] // k.shape[2]
     mean = v.mean(1, keepdim=True)

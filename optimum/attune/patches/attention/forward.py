@@ -20,7 +20,7 @@ from .recompute import request_for, weights_are_collected
 STOCK = "attention"  # the setting that names the implementation that was replaced
 OLD_SETTING = "_attune_attention"  # where pickles of the first format hold the backend and that name
 _OWN = "own"
-_SCORE_TERMS = ("position_bias", "softcap")
+TRIAL = "attune_trial"  # on a stand-in for a layer: the function that takes the place of attention
 _EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
 _differences: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -55,7 +55,7 @@ def attention_forward(
     is_counted = is_patched and not torch.compiler.is_compiling()
     is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
     blind = _blind_queries(mask, query, options) if is_ours and stock == "eager" else None
-    if blind is not None and torch.is_grad_enabled() and any(options.get(name) is not None for name in _SCORE_TERMS):
+    if blind is not None and torch.is_grad_enabled() and options.get("position_bias") is not None:
         is_ours = False
     if not is_ours:
         if is_counted:
@@ -80,9 +80,7 @@ def _blind_queries(mask: Tensor | Mask | None, query: Tensor, options: dict[str,
         return None
     if isinstance(mask, Mask):
         if not mask.may_be_edited():
-            is_short = (
-                mask.causal or mask.window is not None or not any(options.get(it) is not None for it in _SCORE_TERMS)
-            )
+            is_short = mask.causal or mask.window is not None or options.get("position_bias") is None
             return mask.on(query.device).blind_queries() if mask.may_blind and is_short else None
         mask = mask.as_tensor()
     if mask.ndim != 4 or not mask.is_floating_point() or mask.shape[2] == 1:
@@ -215,6 +213,8 @@ def _as_sdpa_reads_it(mask: Tensor | Mask | None, is_causal: bool, query: Tensor
 
 def _without_state(module: nn.Module) -> tuple[str | None, str]:
     """The backend and the stock implementation of a model that was loaded by our name and not patched."""
+    if hasattr(module, TRIAL):
+        return None, _OWN
     if (old := getattr(module, OLD_SETTING, None)) is not None:
         return old[0], old[1]
     stock = _default_of(type(module))
@@ -238,19 +238,21 @@ def _default_of(kind: type) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _own_functions(kind: type) -> Any:
+def _own_function(kind: type) -> Any:
     if not (functions := eager_functions(kind)):
         raise NotImplementedError(
             f"{kind.__name__} has no eager attention function, which output_attentions, a tensor as scaling "
             "and inputs without four axes need"
         )
-    return tuple(functions)
+    return functions[0]
 
 
 def _own_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Mask | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """The model's own eager function, for what `ops.attention` does not do."""
+    if hasattr(module, TRIAL):
+        return getattr(module, TRIAL)(query, key, value, mask, options), None
     if isinstance(mask, Mask):
         mask = mask.as_tensor()
     lowest = torch.finfo(query.dtype).min
@@ -259,7 +261,7 @@ def _own_attention(
     if (indices := options.get("indices")) is not None:
         chosen = _selected(indices, key.shape[-2])
         mask = additive(chosen, query.dtype, lowest) if mask is None else torch.where(chosen, mask, lowest)
-    function, *others = _own_functions(type(module))
-    if others and not torch.compiler.is_compiling() and (tried := eager_of(module)) is not None:
+    function = _own_function(type(module))
+    if not torch.compiler.is_compiling() and len(eager_functions(type(module))) > 1 and (tried := eager_of(module)):
         function = tried.function
     return function(module, query, key, value, mask, **options)

@@ -1,6 +1,5 @@
 """Attention modules that are projections, head norms and a rotary embedding around the attention interface."""
 
-import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ... import _compat
 from ...ops._layers import fusing_backend, rotary, rotary_problem
 from ...runtime.stats import Counters
-from ..attention.forward import STOCK, attention_forward
+from ..attention.forward import TRIAL, attention_forward
 from ..calls import parameters_of
 from ..configs import NAME
 from ..probe import agree, noise, probe, stand_in, widths
@@ -131,6 +130,18 @@ def _plan(attention: Any, habits: _Habits, head_norms: list[Part]) -> AttentionP
     )
 
 
+_TRIAL_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
+
+
+def _trial_attention(q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
+    """Depends on every input and on each option that attention heeds."""
+    if any(options.get(name) is not None for name in ("is_causal", "position_bias", "s_aux", "sinks", "indices")):
+        raise ValueError("an option that no plan passes")
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    factor = 1 + options.get("dropout", 0.0) + (options.get("softcap") or 0.0) + (mask is _TRIAL_MASK)
+    return (q * options["scaling"] + k * factor - v * 0.7).transpose(1, 2)
+
+
 class _TrialCache:
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, **keywords: Any) -> tuple[Tensor, Tensor]:
         self.keywords, self.layer_idx = set(keywords), layer_idx
@@ -140,18 +151,20 @@ class _TrialCache:
 @probe
 def _recognised(attention: Any) -> _Habits | None:
     twin, cache = stand_in(attention), _TrialCache()
-    twin.config = copy.copy(attention.config)
-    state = vars(twin)[STATE] = State(Options(backend="reference"), Counters())
-    state.settings[STOCK] = "sdpa"
+    vars(twin)[TRIAL] = _trial_attention
     cache_name = next(name for name in _CACHE_NAMES if name in parameters_of(attention))
     x = noise(2, 3, widths(attention.o_proj)[1])  # type: ignore[index]
     # Far positions show a scale that grows with them.
-    common = {"attention_mask": None, "position_ids": torch.arange(3).expand(2, 3) * 10**6, cache_name: cache}
+    common = {"attention_mask": _TRIAL_MASK, "position_ids": torch.arange(3).expand(2, 3) * 10**6, cache_name: cache}
 
     def tried(width: int, habits: _Habits) -> bool:
         kwargs = {**common, "position_embeddings": (noise(2, 3, width, seed=1), noise(2, 3, width, seed=2))}
-        plan = _plan(twin, habits, [Part(it, None) for it in _head_norms(twin)])
-        return agree(lambda x: twin.forward(x, **kwargs)[0], lambda x: plan.run(twin, x, None, **kwargs)[0], twin, x)
+        norms = [Part(it, None) for it in _head_norms(twin)]
+
+        def ours(x: Tensor) -> Tensor:
+            return _plan(twin, habits, norms).run(twin, x, None, **kwargs)[0]
+
+        return agree(lambda x: twin.forward(x, **kwargs)[0], ours, twin, x)
 
     twin.forward(x, **common, position_embeddings=(noise(2, 3, twin.head_dim),) * 2)
     habits = _Habits(cache_name, "kwargs" in cache.keywords, turns_part=False)

@@ -12,7 +12,7 @@ from ..._pickles import stored_as
 from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
 from ...families import family_of
-from ...families.heads import Reads, is_causal
+from ...families.heads import Reads, is_causal, is_encoder
 from ...ops._checks import is_transformed
 from ...runtime import batch as batches
 from ...runtime.batch import KEYWORD, Batch
@@ -133,7 +133,8 @@ def _config_reason(base: Any) -> str | None:
         return "its attention is not patched"
     if fields.get("use_bidirectional_attention") or fields.get("is_causal") is False:
         return "a decoder with bidirectional attention is not verified"
-    return "cross-attention is not verified" if fields.get("add_cross_attention") else None
+    is_odd = fields.get("add_cross_attention") or (fields.get("is_decoder") and is_encoder(base.config))
+    return "cross-attention, and an encoder as a decoder, are not verified" if is_odd else None
 
 
 def _count(state: State, reason: str, inputs: dict[str, Any]) -> None:
@@ -204,7 +205,7 @@ def _packing_reason(
     skipped = kept.size - np.count_nonzero(kept)
     if wanted is False:
         return "skip_padding is off"
-    if not skipped or not real.any():
+    if np.count_nonzero(kept & ~real) > rows or not skipped or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
     if not wanted and not _pays(config, tokens, skipped):
         return _NO_GAIN
