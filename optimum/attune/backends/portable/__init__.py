@@ -37,12 +37,12 @@ class PortableBackend(ChunkedLoss, RecurrenceKernels, KernelBackend):
 
     def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         with torch._C._DisableAutocast():
-            attention = TiledAttention(Visibility(problem))
+            attention = TiledAttention(Visibility(problem), isolates=problem.cu_seqlens is not None)
             return attention.forward(_strips(attention.visibility))
 
     def attention_backward(
         self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         with torch._C._DisableAutocast():
-            attention = TiledAttention(Visibility(problem))
+            attention = TiledAttention(Visibility(problem), isolates=problem.cu_seqlens is not None)
             return attention.backward(_strips(attention.visibility), out, d_out, needs_d_bias)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..attention_kernels import AttentionProblem
 from .dropout import DropoutMask
+from .isolation import finite_part, restore_non_finite
 from .tiles import Tile, Visibility, broadcast_part, compute_dtype, lowest_as_minus_inf, size
 
 # Scores are kept in base 2: on a CPU, exp is some twenty times slower at -inf, and exp2 is not.
@@ -29,13 +30,17 @@ class _Softmax(NamedTuple):
     peak: Tensor
     total: Tensor  # At least 1, or 0 for a row that sees nothing.
     capped: Tensor | None  # The soft cap's tanh.
+    hidden: Tensor | None  # Where the tile was filled and not added to, to isolate its sequences.
 
 
 class TiledAttention:
-    """Computes the tiles that it is given, which must not share a query. Queries in no tile see nothing."""
+    """Computes the tiles that it is given, which must not share a query. Queries in no tile see nothing.
 
-    def __init__(self, visibility: Visibility) -> None:
-        self.visibility = visibility
+    With `isolates`, which needs `cu_seqlens`, even values that are not finite stay in their own sequence.
+    """
+
+    def __init__(self, visibility: Visibility, isolates: bool) -> None:
+        self.visibility, self.isolates = visibility, isolates
         self.problem = problem = visibility.problem
         self.dtype = visibility.dtype
         self.group = problem.q.shape[2] // problem.k.shape[2]
@@ -47,16 +52,19 @@ class TiledAttention:
     def forward(self, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor]:
         q, lse = self.problem.q, blank_lse(self.problem)
         out = q.new_zeros(*q.shape[:3], self.values.shape[3])
+        values = self._shared(self.values)
         for tile in tiles:
             heads = self._heads(tile)
-            _, weights, peak, total, _ = self._softmax(tile, keep_capped=False)
+            _, weights, peak, total, _, _ = self._softmax(tile, keep_capped=False)
             lse[tile.batch, heads, tile.rows] = total.log2().add_(peak).div_(_LOG2_E).squeeze(-1)
             norm = total.clamp_min_(1.0).reciprocal_()
             if self.dropout is not None:
                 weights *= self.dropout.kept(tile.batch, heads, tile.rows, tile.keys)
                 norm *= self.dropout.gain
-            mixed = torch.bmm(self._matrices(weights), _key_part(self.values, tile))
+            mixed = torch.bmm(self._matrices(weights), _key_part(values, tile))
             torch.mul(mixed.view(*norm.shape[:3], -1), norm, out=self._row_part(out, tile))
+        if self.isolates:
+            restore_non_finite(self.visibility, out, self.problem.v)
         return out, lse.masked_fill_(lse == -math.inf, math.inf)
 
     def backward(
@@ -66,10 +74,11 @@ class TiledAttention:
         d_q = q.new_zeros(q.shape)
         d_keys, d_values = (x.new_zeros(x.shape) for x in (self.keys, self.values))
         d_bias = bias.new_zeros(bias.shape, dtype=self.dtype) if bias is not None and needs_d_bias else None
+        keys = self._shared(self.keys)
         for tile in tiles:
             spans = (tile.batch, self._heads(tile), tile.rows, tile.keys)
             # The row sums are made again: `lse` loses them to rounding when a whole row has a bias such as -1e9.
-            queries, weights, _, total, capped = self._softmax(tile, keep_capped=True)
+            queries, weights, _, total, capped, hidden = self._softmax(tile, keep_capped=True)
             d_mixed = self._copied(self._row_part(d_out, tile)).div_(total.clamp_min_(1.0))
             delta = (d_mixed * self._row_part(out, tile)).sum(dim=-1, keepdim=True)
             if self.dropout is not None:
@@ -82,15 +91,18 @@ class TiledAttention:
                 kept = self.dropout.kept(*spans).to(self.dtype)
                 d_scores.mul_(kept).sub_(delta).mul_(weights)
                 weights *= kept
-            _key_part(d_values, tile).baddbmm_(self._matrices(weights).mT, d_mixed)
+            if hidden is not None:
+                d_scores.masked_fill_(hidden, 0.0)
+            _key_part(d_values, tile).baddbmm_(self._matrices(weights).mT, self._shared(d_mixed))
             if d_bias is not None:
                 part = broadcast_part(d_bias, *spans)
                 part += d_scores.sum_to_size(part.shape)
             if capped is not None:
+                capped = capped if hidden is None else capped.masked_fill_(hidden, 0.0)
                 d_scores.addcmul_(capped.square_(), d_scores, value=-1.0)
             d_scores = self._matrices(d_scores)
-            _key_part(d_keys, tile).baddbmm_(d_scores.mT, queries, alpha=1.0 / self.unit)
-            d_queries = torch.bmm(d_scores, _key_part(self.keys, tile)).view(*weights.shape[:3], -1)
+            _key_part(d_keys, tile).baddbmm_(d_scores.mT, self._shared(queries), alpha=1.0 / self.unit)
+            d_queries = torch.bmm(d_scores, _key_part(keys, tile)).view(*weights.shape[:3], -1)
             torch.mul(d_queries, self.problem.scale, out=self._row_part(d_q, tile))
         d_k, d_v = (
             torch.empty_like(x.transpose(1, 2), dtype=q.dtype, memory_format=torch.contiguous_format).copy_(
@@ -98,6 +110,9 @@ class TiledAttention:
             )
             for x in (d_keys, d_values)
         )
+        if self.isolates:
+            for result, operand in ((d_q, self.problem.k), (d_k, q), (d_v, d_out)):
+                restore_non_finite(self.visibility, result, operand)
         return d_q, d_k, d_v, None if bias is None or d_bias is None else d_bias.to(bias.dtype)
 
     def _softmax(self, tile: Tile, keep_capped: bool) -> _Softmax:
@@ -115,18 +130,27 @@ class TiledAttention:
             scores.add_(bias, alpha=_LOG2_E)
         for edge in self.visibility.edges(tile):
             scores.narrow(3, edge.start - tile.keys.start, size(edge)).add_(self.visibility.band(tile.rows, edge))
-        if tile.masked:
+        hidden = ~self.visibility.own_keys(tile) if tile.masked and self.isolates else None
+        if hidden is not None:
+            scores.masked_fill_(hidden, -math.inf)
+        elif tile.masked:
             scores += self.visibility.holes(tile)
 
         peak = scores.amax(dim=-1, keepdim=True).clamp_min_(torch.finfo(self.dtype).min)
         sinks = None if problem.sinks is None else problem.sinks[heads, None, None].to(self.dtype) * _LOG2_E
         if sinks is not None:
             peak = torch.maximum(peak, sinks)
+        if hidden is not None:  # A row's NaN stays at its own keys, and in its total.
+            peak.masked_fill_(peak.isnan(), 0.0)
         weights = scores.sub_(peak).exp2_()
         total = weights.sum(dim=-1, keepdim=True)
         if sinks is not None:
             total += (sinks - peak).exp2_()
-        return _Softmax(queries, weights, peak, total, capped)
+        return _Softmax(queries, weights, peak, total, capped, hidden)
+
+    def _shared(self, x: Tensor) -> Tensor:
+        """For a product that sums over the tokens of several sequences."""
+        return finite_part(x) if self.isolates else x
 
     def _heads(self, tile: Tile) -> slice:
         return slice(tile.kv_heads.start * self.group, tile.kv_heads.stop * self.group)

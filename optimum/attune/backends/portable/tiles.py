@@ -90,18 +90,22 @@ class Visibility:
 
     def holes(self, tile: Tile) -> Tensor:
         """For a masked tile, [batch, 1, rows or 1, keys]: -inf at padding and at other sequences' keys, else 0."""
+        return additive(self.own_keys(tile), self.dtype)
+
+    def own_keys(self, tile: Tile) -> Tensor:
+        """True where `holes` is 0."""
         key_mask = self.problem.key_mask
         if self.problem.cu_seqlens is None:
             assert key_mask is not None
-            visible = key_mask[tile.batch, None, None, tile.keys]
-        else:
-            visible = self._sequence[None, None, tile.rows, None] == self._sequence[tile.keys]
-            if key_mask is not None:
-                visible &= key_mask[0, tile.keys]
-        return additive(visible, self.dtype)
+            return key_mask[tile.batch, None, None, tile.keys]
+        visible = self.sequence[None, None, tile.rows, None] == self.sequence[tile.keys]
+        if key_mask is not None:
+            visible &= key_mask[0, tile.keys]
+        return visible
 
     @functools.cached_property
-    def _sequence(self) -> Tensor:
+    def sequence(self) -> Tensor:
+        """For each packed token, its sequence counted from 1. It is at most N + 1 whatever the boundaries hold."""
         bounds = self.problem.cu_seqlens
         assert bounds is not None
         positions = torch.arange(self.problem.q.shape[1], dtype=bounds.dtype, device=bounds.device)
