@@ -12,7 +12,8 @@ from .dropout import DropoutMask
 from .isolation import finite_part, restore_non_finite
 from .tiles import Tile, Visibility, broadcast_part, compute_dtype, lowest_as_minus_inf, size
 
-# Scores are kept in base 2: on a CPU, exp is some twenty times slower at -inf, and exp2 is not.
+# Scores are kept in base 2: on a CPU, exp is some twenty times slower at -inf, and exp2 is not. With a bias
+# they stay in natural units until the row's peak is off, so that one like -1e9 rounds them as in plain PyTorch.
 _LOG2_E = math.log2(math.e)
 
 
@@ -46,8 +47,9 @@ class TiledAttention:
         self.group = problem.q.shape[2] // problem.k.shape[2]
         self.keys, self.values = self._heads_first(problem.k), self._heads_first(problem.v)
         self.dropout = DropoutMask(problem) if problem.dropout else None
-        # What turns the product of q and k into a base 2 score, or into the argument of the soft cap's tanh.
-        self.unit = _LOG2_E if problem.softcap is None else 1.0 / problem.softcap
+        self.score_unit = _LOG2_E if problem.bias is None else 1.0
+        # What turns the product of q and k into a score, or into the argument of the soft cap's tanh.
+        self.unit = self.score_unit if problem.softcap is None else 1.0 / problem.softcap
 
     def forward(self, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor]:
         q, lse = self.problem.q, blank_lse(self.problem)
@@ -56,7 +58,7 @@ class TiledAttention:
         for tile in tiles:
             heads = self._heads(tile)
             _, weights, peak, total, _, _ = self._softmax(tile, keep_capped=False)
-            lse[tile.batch, heads, tile.rows] = total.log2().add_(peak).div_(_LOG2_E).squeeze(-1)
+            lse[tile.batch, heads, tile.rows] = total.log().add_(peak, alpha=1.0 / self.score_unit).squeeze(-1)
             norm = total.clamp_min_(1.0).reciprocal_()
             if self.dropout is not None:
                 weights *= self.dropout.kept(tile.batch, heads, tile.rows, tile.keys)
@@ -122,12 +124,12 @@ class TiledAttention:
         scores = scores.view(size(tile.batch), size(heads), size(tile.rows), size(tile.keys))
         if problem.softcap is not None:
             capped = scores.tanh_()
-            scores = torch.mul(capped, problem.softcap * _LOG2_E, out=None if keep_capped else capped)
+            scores = torch.mul(capped, problem.softcap * self.score_unit, out=None if keep_capped else capped)
         if problem.bias is not None:
             bias = broadcast_part(problem.bias, tile.batch, heads, tile.rows, tile.keys)
-            if bias.dtype != self.dtype:  # Otherwise the lowest value overflows to -inf in base 2.
+            if bias.dtype != self.dtype:  # Otherwise the lowest value lies far below the lowest peak.
                 bias = lowest_as_minus_inf(bias).to(self.dtype)
-            scores.add_(bias, alpha=_LOG2_E)
+            scores += bias
         for edge in self.visibility.edges(tile):
             scores.narrow(3, edge.start - tile.keys.start, size(edge)).add_(self.visibility.band(tile.rows, edge))
         hidden = ~self.visibility.own_keys(tile) if tile.masked and self.isolates else None
@@ -136,17 +138,20 @@ class TiledAttention:
         elif tile.masked:
             scores += self.visibility.holes(tile)
 
-        peak = scores.amax(dim=-1, keepdim=True).clamp_min_(torch.finfo(self.dtype).min)
-        sinks = None if problem.sinks is None else problem.sinks[heads, None, None].to(self.dtype) * _LOG2_E
+        peak = scores.amax(dim=-1, keepdim=True).clamp_min_(torch.finfo(self.dtype).min / _LOG2_E)
+        sinks = None if problem.sinks is None else problem.sinks[heads, None, None].to(self.dtype) * self.score_unit
         if sinks is not None:
             peak = torch.maximum(peak, sinks)
         if hidden is not None:  # A row's NaN stays at its own keys, and in its total.
             peak.masked_fill_(peak.isnan(), 0.0)
-        weights = scores.sub_(peak).exp2_()
+        weights = self._exp_(scores.sub_(peak))
         total = weights.sum(dim=-1, keepdim=True)
         if sinks is not None:
-            total += (sinks - peak).exp2_()
+            total += self._exp_(sinks - peak)
         return _Softmax(queries, weights, peak, total, capped, hidden)
+
+    def _exp_(self, differences: Tensor) -> Tensor:
+        return (differences if self.problem.bias is None else differences.mul_(_LOG2_E)).exp2_()
 
     def _shared(self, x: Tensor) -> Tensor:
         """For a product that sums over the tokens of several sequences."""

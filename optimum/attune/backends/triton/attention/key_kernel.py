@@ -24,14 +24,22 @@ from .tiles import (
 
 @triton.jit
 def _load_stats(stats, i_lane, i_first, SPEC: tl.constexpr):
-    """(lse in base 2, out . d_out) of a tile's queries."""
+    """(lse, what it has lost, out . d_out) of a tile's queries."""
     descriptor, p_stats, lane_rows, start = stats
     if SPEC.tma:
-        b_pairs = descriptor.load([i_lane, 2 * (start + i_first)])
+        b_stats = descriptor.load([i_lane, SPEC.row_stats * (start + i_first)])
     else:
-        p_first = p_stats + 2 * (i_lane.to(tl.int64) * lane_rows + start + i_first)
-        b_pairs = tl.load(p_first + tl.arange(0, 2 * SPEC.block_m))
-    return tl.split(b_pairs.reshape(SPEC.block_m, 2))
+        p_first = p_stats + SPEC.row_stats * (i_lane.to(tl.int64) * lane_rows + start + i_first)
+        b_stats = tl.load(p_first + tl.arange(0, SPEC.row_stats * SPEC.block_m))
+    if SPEC.bias:
+        b_even, b_odd = tl.split(b_stats.reshape(SPEC.block_m, 2, 2))
+        b_lse, b_lost = tl.split(b_even)
+        b_delta, _ = tl.split(b_odd)
+        b_lost = b_lost[None, :]
+    else:
+        b_lse, b_delta = tl.split(b_stats.reshape(SPEC.block_m, 2))
+        b_lost = 0.0
+    return b_lse, b_lost, b_delta
 
 
 @triton.jit
@@ -57,7 +65,7 @@ def _query_tile(
         d_out_source, i_batch, i_head, i_token, m_rows, SPEC.block_m, SPEC.value_dim, SPEC.block_dv, SPEC
     )
     i_lane = i_batch * heads + i_head
-    b_lse2, b_delta = _load_stats(stats, i_lane, i_first, SPEC)
+    b_lse, b_lost, b_delta = _load_stats(stats, i_lane, i_first, SPEC)
     b_qk = tl.dot(b_k, tl.trans(b_q), input_precision=SPEC.precision)
     b_d_weights = tl.dot(b_v, tl.trans(b_d_out), input_precision=SPEC.precision)
 
@@ -76,7 +84,7 @@ def _query_tile(
         load_bias(p_bias_rows, (start + i_k)[:, None], m_queries[None, :], m_keys[:, None], SPEC) if SPEC.bias else None
     )
     b_scores, b_slope = final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC)
-    b_weights = weights_again(b_scores, b_lse2[None, :], SPEC)
+    b_weights = weights_again(b_scores, b_lse[None, :], b_lost, SPEC)
     b_applied = b_weights
     if SPEC.dropout:
         b_row_keys = dropout_keys(seed, i_lane.to(tl.int64) * q_tokens + start + i_q)

@@ -121,7 +121,7 @@ def forward(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         wanted = plan.card.multiprocessors // programs if keys_seen >= MIN_KEYS_TO_SPLIT else 1
         splits = max(1, min(wanted, keys_seen // MIN_KEYS_PER_SPLIT, MAX_SPLITS))
         # Unsplit, nothing is written to `partials`; a float32 pointer keeps it the same compiled kernel.
-        partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1)) if splits > 1 else lse
+        partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1 + spec.bias)) if splits > 1 else lse
     else:
         blocks, section = call.blocks(q_len, spec.block_m), call.kv_section * spec.group
         programs, splits, partials = batch * heads * blocks, 1, None
@@ -131,8 +131,10 @@ def forward(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         out, lse, partials, None, None, blocks, section, splits, spec,
     )  # fmt: skip
     if splits > 1:
-        rows = batch * heads * q_len
-        plan.merge_splits(rows, 1, partials, out, lse, heads, q_len, splits, spec.value_dim, spec.block_dv, MAX_SPLITS)
+        plan.merge_splits(
+            batch * heads * q_len, 1, partials, out, lse, heads, q_len, splits,
+            spec.value_dim, spec.block_dv, MAX_SPLITS, spec.bias,
+        )  # fmt: skip
     return out, lse
 
 
@@ -144,10 +146,11 @@ def backward(
     d_out_parts = _loadable(d_out, spec.align)
     lanes, blocks = call.batch * call.heads, call.blocks(call.q_len, spec.block_m)
     d_q = _dense_like(call.q)
-    row_stats = lse.new_empty((lanes, 2 * blocks * spec.block_m))
+    row_stats = lse.new_empty((lanes, spec.row_stats * blocks * spec.block_m))
     launch(
         lanes * blocks, 1, *call.leading_arguments, *d_out_parts, *_descriptors(spec, spec.block_n, call.k, call.v),
-        None, _as_allocated(out), _as_allocated(lse), None, d_q, row_stats,
+        problem.sinks.contiguous() if spec.bias and problem.sinks is not None else None,
+        _as_allocated(out), _as_allocated(lse), None, d_q, row_stats,
         blocks, call.kv_section * spec.group, 1, spec,
     )  # fmt: skip
 
@@ -178,7 +181,7 @@ def _key_gradients(
             lanes_per_launch = call.kv_heads
     arguments = (
         *call.leading_arguments, *d_out_parts, *_descriptors(spec, spec.block_m, call.q, d_out_parts[0]),
-        TensorDescriptor.from_tensor(row_stats, [1, 2 * spec.block_m]) if spec.tma else None,
+        TensorDescriptor.from_tensor(row_stats, [1, spec.row_stats * spec.block_m]) if spec.tma else None,
         row_stats, stat_blocks, d_k, d_v, *_broadcast(d_bias), blocks, section,
     )  # fmt: skip
     for lane in range(0, lanes, lanes_per_launch):

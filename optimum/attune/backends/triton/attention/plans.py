@@ -82,6 +82,7 @@ def plan_for(fields: tuple) -> Plan:
         bias_per_query=kind.bias_per_query,
         bias_per_key=kind.bias_per_key,
         dropout=kind.dropout,
+        row_stats=2 if kind.bias_dtype is None else 4,
     )
     workload: Workload = "ragged" if shared.key_mask or shared.packed else "plain"
     if shared.bias or shared.dropout or shared.softcap:

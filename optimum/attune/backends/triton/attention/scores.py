@@ -1,7 +1,9 @@
 """Device code for a tile of scores, shared by the forward and backward kernels.
 
 Indices come in already broadcast, so the same code serves a [queries, keys] tile and its transpose.
-Scores are kept in base 2, because exp2 is the instruction that the hardware has.
+Scores are kept in base 2, because exp2 is the instruction that the hardware has. With a bias they stay in
+natural units until their row's maximum is taken off: a bias like -1e9 then rounds them as it does in plain PyTorch,
+and alike in every kernel. "Score units" are whichever of the two the kernel uses.
 """
 
 import triton
@@ -11,6 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 FLOAT16_LOWEST = tl.constexpr(-65504.0)
+BFLOAT16_LOWEST = tl.constexpr(-3.3895313892515355e38)  # Those of the wider types lie below it.
 
 
 @triton.jit
@@ -23,15 +26,25 @@ def tanh(x):
 
 @triton.jit
 def load_bias(p_bias_rows, i_k, m_queries, m_keys, SPEC: tl.constexpr):
-    """The bias in base 2. `p_bias_rows` points at key 0 of each query, or of all if they share one row."""
+    """`p_bias_rows` points at key 0 of each query, or of all if they share one row."""
     p_tile = p_bias_rows + i_k * (1 if SPEC.bias_per_key else 0)
     if SPEC.bias_per_query or SPEC.decode:
         b_bias = tl.load(p_tile, mask=m_queries & m_keys, other=0.0)
     else:
         b_bias = tl.load(p_tile, mask=m_keys, other=0.0)
-    if b_bias.dtype == tl.float16:  # The lowest value of a wider type overflows to -inf below.
-        b_bias = tl.where(b_bias.to(tl.float32) <= FLOAT16_LOWEST, -INF, b_bias.to(tl.float32))
-    return b_bias.to(tl.float32) * LOG2_E
+    LOWEST: tl.constexpr = FLOAT16_LOWEST if b_bias.dtype == tl.float16 else BFLOAT16_LOWEST
+    return tl.where(b_bias.to(tl.float32) <= LOWEST, -INF, b_bias.to(tl.float32))
+
+
+@triton.jit
+def to_score_units(x, SPEC: tl.constexpr):
+    return x if SPEC.bias else x * LOG2_E
+
+
+@triton.jit
+def score_exp(x, SPEC: tl.constexpr):
+    """The exponential of a difference of scores."""
+    return tl.exp2(x * LOG2_E if SPEC.bias else x)
 
 
 @triton.jit
@@ -43,15 +56,15 @@ def hide(b_scores, m_visible):
 
 @triton.jit
 def final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC: tl.constexpr):
-    """Return the scores in base 2, and the soft cap's slope. `b_bias` and `m_visible` may be None."""
+    """Return the scores in score units, and the soft cap's slope. `b_bias` and `m_visible` may be None."""
     b_slope = 1.0
     if SPEC.softcap or SPEC.bias:
         if SPEC.softcap:
             b_tanh = tanh(b_qk * (scale / softcap))
-            b_scores = b_tanh * (softcap * LOG2_E)
+            b_scores = b_tanh * to_score_units(softcap, SPEC)
             b_slope = 1.0 - b_tanh * b_tanh
         else:
-            b_scores = b_qk * (scale * LOG2_E)
+            b_scores = b_qk * to_score_units(scale, SPEC)
         if SPEC.bias:
             b_scores += b_bias
         b_scores = hide(b_scores, m_visible)
@@ -61,11 +74,14 @@ def final_scores(b_qk, scale, softcap, b_bias, m_visible, SPEC: tl.constexpr):
 
 
 @triton.jit
-def weights_again(b_scores, b_lse2, SPEC: tl.constexpr):
-    """The softmax weights, from the forward pass's log denominator in base 2."""
-    b_log_weights = b_scores - b_lse2
+def weights_again(b_scores, b_lse, b_lost, SPEC: tl.constexpr):
+    """The softmax weights, from the forward pass's log denominator in score units.
+
+    `b_lost` is read only with a bias. It is what rounding took from that logarithm, in base 2.
+    """
+    b_log_weights = b_scores - b_lse
     if SPEC.bias:  # A weight is at most 1, but under a bias like -1e9 rounding alone could overflow it.
-        b_log_weights = tl.minimum(b_log_weights, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        b_log_weights = tl.minimum(b_log_weights * LOG2_E - b_lost, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.exp2(b_log_weights)
 
 

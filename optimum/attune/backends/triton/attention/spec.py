@@ -21,6 +21,7 @@ class Spec(NamedTuple):
     bias_per_query: bool  # False where the bias is broadcast along that axis
     bias_per_key: bool
     dropout: bool
+    row_stats: int  # numbers that the d_q kernel leaves for each query, a power of two
     block_m: int = 0  # queries in a tile
     block_n: int = 0  # keys in a tile
     stat_block: int = 0  # the d_q kernel's block_m, to which it pads each sequence's row statistics

@@ -18,7 +18,10 @@ class Tiling(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`d_q.block_m` must be a multiple of `d_kv.block_m`: one kernel pads the row statistics for the other."""
+    """`d_q.block_m` must be a multiple of `d_kv.block_m`: one kernel pads the row statistics for the other.
+
+    With a bias and the copy engine, `d_kv.block_m` is at most 64: a copy is at most 256 numbers wide.
+    """
 
     forward: Tiling
     d_q: Tiling
