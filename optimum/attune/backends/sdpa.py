@@ -54,9 +54,33 @@ class SdpaBackend(Backend):
             scale=scale,
             enable_gqa=group > 1 and has_flash,
         ).transpose(1, 2)
-        if trains and not torch.compiler.is_compiling():
-            out.register_hook(_aligned)
+        if trains:
+            if torch.compiler.is_compiling():
+                return _ContiguousGradient.apply(out)
+            out.register_hook(_contiguous_gradient)
         return out
+
+
+def _contiguous_gradient(d_out: Tensor | None) -> Tensor | None:
+    """torch finds cuDNN's backward plan by q, k and v alone, and then reads `d_out` with the strides of the first call.
+
+    So all calls bring one layout: that of an output projection's gradient, which costs a model no copy.
+    """
+    if d_out is None or (d_out.is_contiguous() and not d_out.storage_offset() % 8):
+        return d_out
+    return d_out.clone(memory_format=torch.contiguous_format)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """The same under torch.compile, which takes no hook here."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        return d_out.contiguous()
 
 
 def _beats_triton(call: Call) -> bool:
@@ -91,7 +115,7 @@ def _has_flash(device: torch.device) -> bool:
 
 def _aligned(x: Tensor) -> Tensor:
     """torch's kernels use 16-byte loads and 32-bit offsets without checking that the layout allows them."""
-    if x is None or torch.compiler.is_compiling():  # An unused output's gradient; or a compiler lays it out itself.
+    if torch.compiler.is_compiling():  # A compiler lays it out itself.
         return x
     batch, tokens, heads, dim = x.shape
     stride_b, stride_t, stride_h, stride_d = x.stride()
