@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from optimum.attune.backends.meters import best_device
+from optimum.attune.benchmarking.meters import best_device
 from optimum.attune.benchmarking.results import Run
 from perf import store
 from perf.cases import cases_for

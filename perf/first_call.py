@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 
-from optimum.attune.backends.meters import meter_for
+from optimum.attune.benchmarking.meters import meter_for
 
 from .cases import cases_for
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optimum.attune import BackendError
-from optimum.attune.backends.meters import meter_for
+from optimum.attune.benchmarking.meters import meter_for
 from optimum.attune.benchmarking.results import Benchmark
 from optimum.attune.benchmarking.timing import time_rivals
 

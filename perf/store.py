@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from optimum.attune.backends.meters import meter_for
+from optimum.attune.benchmarking.meters import meter_for
 from optimum.attune.benchmarking.results import Run, load_run, save_run
 
 REPOSITORY = Path(__file__).resolve().parents[1]

@@ -63,9 +63,9 @@ def _problem(name):
     elif name == "cuda" and not torch.cuda.is_available():
         return "torch finds no CUDA device"
     elif name == "hpu":
-        from optimum.attune.backends import gaudi_bridge
+        from optimum.attune.backends.hpu import bridge
 
-        if isinstance(found := gaudi_bridge.find(), str):
+        if isinstance(found := bridge.find(), str):
             return found
     elif Choice.backend is not None:
         from optimum.attune.backends import registry

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from optimum.attune.backends import gaudi_bridge
+from optimum.attune.backends.hpu import bridge
 from optimum.attune.benchmarking.matrix import parse_matrix
 from optimum.attune.benchmarking.results import load_json
 from tests import devices
@@ -51,7 +51,7 @@ def run_pytest(folder, *arguments, **environment):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulator needs torch 2.10")
-@pytest.mark.skipif(gaudi_bridge.is_installed(), reason="there is a real bridge")
+@pytest.mark.skipif(bridge.is_installed(), reason="there is a real bridge")
 @pytest.mark.parametrize("mode", SELECTIONS)
 def test_the_simulated_gaudi(mode, tmp_path):
     done = run_pytest(tmp_path, "--device=hpu-sim", "-k", SELECTIONS[mode], PT_HPU_LAZY_MODE=str(int(mode == "lazy")))
@@ -74,7 +74,7 @@ def test_the_simulated_gaudi(mode, tmp_path):
     ],
 )
 def test_what_is_absent_is_an_error(name, backend, message, monkeypatch):
-    if name == "hpu" and gaudi_bridge.is_installed():
+    if name == "hpu" and bridge.is_installed():
         pytest.skip("there is a bridge")
     monkeypatch.setattr(devices, "Choice", type("Choice", (), {}))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from optimum.attune.backends.meters import best_device
+from optimum.attune.benchmarking.meters import best_device
 from optimum.attune.benchmarking.results import save_run
 from optimum.attune.commands import INTERRUPTED, UNUSABLE_INPUT
 from optimum.attune.commands.compare import add_judging_arguments, announce

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 PACKAGE = "optimum.attune"
-METERS = Path(__file__).resolve().parents[2] / "optimum" / "attune" / "backends" / "meters.py"
+METERS = Path(__file__).resolve().parents[2] / "optimum" / "attune" / "benchmarking" / "meters.py"
 
 
 def _import_file(name: str, path: Path) -> ModuleType:

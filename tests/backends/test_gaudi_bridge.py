@@ -7,18 +7,19 @@ import pytest
 import torch
 
 from optimum.attune import BackendError, ops
-from optimum.attune.backends import gaudi_bridge, registry
-from optimum.attune.backends.inventory import present_devices
+from optimum.attune.backends import registry
+from optimum.attune.backends.hpu import bridge
+from optimum.attune.benchmarking.inventory import present_devices
 
-pytestmark = pytest.mark.skipif(gaudi_bridge.is_installed(), reason="there is a bridge")
+pytestmark = pytest.mark.skipif(bridge.is_installed(), reason="there is a bridge")
 
 
 @pytest.fixture(autouse=True)
 def _forget(monkeypatch):
     monkeypatch.setattr(registry, "_choices", {})
-    gaudi_bridge.find.cache_clear()
+    bridge.find.cache_clear()
     yield
-    gaudi_bridge.find.cache_clear()
+    bridge.find.cache_clear()
 
 
 def refusal():
@@ -51,7 +52,7 @@ def test_a_broken_bridge_is_quoted_and_never_imported(source, words, tmp_path, m
     (package / "torch.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     if "sleep" in source:
-        monkeypatch.setattr(gaudi_bridge, "TRIAL_SECONDS", 1)
+        monkeypatch.setattr(bridge, "TRIAL_SECONDS", 1)
     assert words in refusal()
     assert "habana_frameworks" not in sys.modules
 
@@ -88,4 +89,4 @@ def test_without_fused_attention_the_recurrences_remain(card, words, monkeypatch
         for name in ("attention", "gsa")
     )
     assert (words in attention[0], gsa) == (True, [])
-    assert gaudi_bridge.find().is_lazy
+    assert bridge.find().is_lazy

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from optimum.attune.backends.kernels.recurrence import Recurrence
+from optimum.attune.backends.kernels.table import kernels_of
 from optimum.attune.backends.portable import recurrences
-from optimum.attune.backends.recurrence_kernels import Recurrence
 from tests.backends.work import Outputs
 from tests.ops.recurrences.cases import Case, each_operation
 from tests.ops.recurrences.oracle import check, parts_of
@@ -18,7 +19,7 @@ def outputs_of(case, device="cpu", dtype=torch.float32):
     masks = arguments.get("key_mask"), arguments.get("cu_seqlens")
     call, kernels = (
         Recurrence(case.operation, inputs, state, *masks, 0.5, True, True),
-        recurrences.KERNELS[case.operation],
+        kernels_of("portable", case.operation),
     )
     with Outputs() as outputs:
         out, final, kept = kernels.forward(call)

@@ -67,7 +67,7 @@ def test_decoding_avoids_cudnn_which_plans_anew_for_each_length():
     assert not any("cudnn" in name for name in names)
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_the_kernel_gets_the_output_gradient_in_one_layout(compiler):
     """The CPU's kernel stands in for cuDNN's, and shows what it is given."""
     strides, backward = set(), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

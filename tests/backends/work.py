@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from optimum.attune.backends import registry
-from optimum.attune.backends.attention_kernels import AttentionProblem
+from optimum.attune.backends.kernels.attention import AttentionProblem
+from optimum.attune.backends.kernels.table import kernels_of
 
 
 def problem_of(arguments, dropout=0.0):
@@ -16,9 +16,9 @@ def problem_of(arguments, dropout=0.0):
 
 
 def run_kernels(name, problem, d_out):
-    backend = registry.all_backends()[name]
-    out, lse = backend.attention_forward(problem)
-    return out, lse, *backend.attention_backward(problem, out, lse, d_out, problem.bias is not None)
+    kernels = kernels_of(name, "attention")
+    out, lse = kernels.forward(problem)
+    return out, lse, *kernels.backward(problem, out, lse, d_out, problem.bias is not None)
 
 
 class Outputs(TorchDispatchMode):

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from optimum.attune.backends import meters
+from optimum.attune.benchmarking import meters
 from optimum.attune.benchmarking.timing import time_rivals
 
 

@@ -8,9 +8,9 @@ import torch
 
 from optimum.attune import Call, ops
 from optimum.attune.backends import registry
-from optimum.attune.backends.inventory import present_devices
-from optimum.attune.backends.meters import best_device
 from optimum.attune.benchmarking.environment import describe
+from optimum.attune.benchmarking.inventory import present_devices
+from optimum.attune.benchmarking.meters import best_device
 from optimum.attune.benchmarking.model_bench import measure, tasks
 from optimum.attune.benchmarking.timing import time_rivals
 from tests.hpu_sim.log import logged

@@ -6,7 +6,7 @@ import math
 import torch
 
 from optimum.attune import ops
-from optimum.attune.backends.reference import visible_keys
+from optimum.attune.backends.kernels.masks import visible_keys
 
 DIFFERENTIABLE = ("q", "k", "v", "sinks", "bias")
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}

@@ -1,1 +1,1 @@
-"""How a device computes an operation: the registry, and one module or folder per backend."""
+"""How a device computes an operation: the registry, one folder for each backend, and `kernels`, which they share."""

@@ -1,8 +1,46 @@
 """The contract between an operation and the backends that compute it."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+
+# Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
+SHORT_QUERY = 16
+EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a file in `ops` declares to the backends."""
+
+    name: str
+    reference: Callable[..., Any]  # The definition. Every backend's method has its signature and its results.
+
+
+class StatePart(NamedTuple):
+    name: str  # in an error
+    axes: tuple[str, ...]
+    fill: float = 0.0  # its value before any token
+
+
+@dataclass(frozen=True)
+class RecurrentOperation(Operation):
+    """One that carries a state along T, and takes `initial_state`, `output_final_state` and `cu_seqlens`."""
+
+    options: tuple[str, ...]  # Its other keywords: "scale", "key_mask", and any number of bools.
+    state: tuple[StatePart, ...]  # A state with one part is a bare tensor.
+    state_shapes: Callable[..., Sequence[Sequence[int]]]  # From the inputs, each part's sizes after N.
+    out_shape: Callable[..., Sequence[int]]  # From the inputs.
+
+
+# By name. `registry.declare` fills it after the backends are imported, so they read it when they are called.
+OPERATIONS: dict[str, Any] = {}
 
 
 class BackendError(ValueError):
@@ -26,7 +64,8 @@ class Call(NamedTuple):
 class Backend:
     """One way to compute operations. A subclass defines a method for each one it has, named as in `attune.ops`.
 
-    Such a method gets checked arguments with their defaults filled in: tensors by position, options by keyword.
+    Such a method gets checked arguments with their defaults filled in: tensors by position, options by keyword. It
+    returns what the operation's reference returns, differentiably. `kernels` makes such methods from pairs of kernels.
     """
 
     name: str

@@ -2,7 +2,8 @@
 
 import torch
 
-from . import gaudi_bridge
+from .._compat import FakeTensor
+from .hpu import bridge
 
 
 def reads_are_free(tensor: torch.Tensor) -> bool:
@@ -15,7 +16,7 @@ def can_read(tensor: torch.Tensor) -> bool:
 
     It cannot on meta or while a CUDA graph is captured, and must not where a read cuts the device's graph in two.
     """
-    if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor) or compiles_each_shape(tensor.device):
+    if tensor.is_meta or isinstance(tensor, FakeTensor) or compiles_each_shape(tensor.device):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -32,15 +33,15 @@ def compiles_each_shape(device: torch.device) -> bool:
 
 def some_device_may_compile_each_shape() -> bool:
     """Whether a model could be moved to such a device on this machine. It loads nothing to find out."""
-    return gaudi_bridge.is_installed()
+    return bridge.is_installed()
 
 
 def defers_work(device: torch.device) -> bool:
     """Whether the device only records operations until `submit_work`, as Gaudi's lazy mode does."""
-    return device.type == "hpu" and not isinstance(found := gaudi_bridge.find(), str) and found.is_lazy
+    return device.type == "hpu" and not isinstance(found := bridge.find(), str) and found.is_lazy
 
 
 def submit_work(device: torch.device) -> None:
     """End the graph that such a device is recording, and start it. This does not wait."""
-    if defers_work(device) and not isinstance(found := gaudi_bridge.find(), str):
+    if defers_work(device) and not isinstance(found := bridge.find(), str):
         found.mark_step()

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from importlib.metadata import entry_points
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from .base import Backend, BackendError, Call
+from .._compat import current_graph_task_id
+from .base import OPERATIONS, Backend, BackendError, Call, Operation
 from .cpu import CpuBackend
-from .hpu import HpuBackend
+from .hpu.backend import HpuBackend
 from .portable import PortableBackend
 from .reference import ReferenceBackend
 from .sdpa import SdpaBackend
@@ -36,6 +37,9 @@ _override: ContextVar[str | None] = ContextVar("attune_backend", default=None)
 _open_blocks: list[str | None] = []
 
 
+_Declared = TypeVar("_Declared", bound=Operation)
+
+
 class Verdict(NamedTuple):
     """One backend's answer to one call."""
 
@@ -50,6 +54,13 @@ class _BrokenBackend(Backend):
     def __init__(self, name: str, failure: str) -> None:
         self.name = name
         self.failure = failure
+
+
+def declare(operation: _Declared) -> _Declared:
+    """Make an operation known to the backends. Its reference becomes the `reference` backend's method."""
+    OPERATIONS[operation.name] = operation
+    setattr(ReferenceBackend, operation.name, staticmethod(operation.reference))
+    return operation
 
 
 def register_backend(backend: Backend | type[Backend], *, replace: bool = False) -> None:
@@ -114,7 +125,7 @@ def requested_name(argument: str | None = None) -> str | None:
             require_known(argument)
         return argument
     if _open_blocks:
-        in_backward = torch._C._current_graph_task_id() != -1
+        in_backward = current_graph_task_id() != -1
         if name := _override.get(_open_blocks[-1] if in_backward else None):
             return name
     if name := os.environ.get(ENVIRONMENT_VARIABLE):

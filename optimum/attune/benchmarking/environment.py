@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..backends.inventory import own_memory
-from ..backends.meters import meter_for
+from .inventory import own_memory
+from .meters import meter_for
 
 DISTRIBUTIONS = ("optimum-attune", "torch", "transformers", "optimum", "triton")
 

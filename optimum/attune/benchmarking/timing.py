@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..backends.meters import Meter, meter_for
+from .meters import Meter, meter_for
 
 
 @dataclass

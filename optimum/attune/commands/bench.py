@@ -13,8 +13,8 @@ from rich.console import Group
 from rich.text import Text
 
 from ..backends import registry
-from ..backends.inventory import present_devices, usual_dtype
 from ..benchmarking.environment import describe, versions
+from ..benchmarking.inventory import present_devices, usual_dtype
 from ..benchmarking.model_bench import BenchError, checkpoint, measure, text
 from ..benchmarking.model_bench.tasks import Generation, RewardPair, Sizes
 from . import UsageError

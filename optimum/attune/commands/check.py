@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 import torch
 import transformers
 
-from ..backends.inventory import usual_dtype
 from ..benchmarking.environment import versions
+from ..benchmarking.inventory import usual_dtype
 from ..benchmarking.model_bench import BenchError
 from ..diagnostics import loading
 from ..diagnostics.checking import Examination, examine

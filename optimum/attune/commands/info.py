@@ -10,8 +10,8 @@ from rich.text import Text
 
 from ..backends import registry
 from ..backends.base import Call
-from ..backends.inventory import present_devices, usual_dtype
 from ..benchmarking.environment import describe, versions
+from ..benchmarking.inventory import present_devices, usual_dtype
 from ._console import device_words, print_json, section, table
 
 FORMAT, VERSION = "attune-info", 1

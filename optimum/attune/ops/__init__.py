@@ -1,6 +1,10 @@
-"""What each operation means: its arguments, their checks, and the call to one backend."""
+"""What each operation means: one file each, with its checks, its reference and its declaration."""
 
+# Importing an operation declares it. These four are private.
+from . import _glu, _linear_cross_entropy, _rms_norm, _rotary  # noqa: F401
 from ._attention import attention
-from ._recurrences import gsa, wkv4, wkv6
+from ._gsa import gsa
+from ._wkv4 import wkv4
+from ._wkv6 import wkv6
 
 __all__ = ["attention", "gsa", "wkv4", "wkv6"]

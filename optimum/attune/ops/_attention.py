@@ -1,5 +1,8 @@
 """Softmax attention."""
 
+import functools
+import itertools
+import math
 import numbers
 import operator
 
@@ -7,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..backends import registry
-from ..backends.attention_kernels import SHORT_QUERY
+from ..backends import devices, registry
+from ..backends.base import SHORT_QUERY, Operation
+from ..backends.kernels.masks import visible_keys
 from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
 from ._packing import checked_cu_seqlens
 
@@ -202,3 +206,63 @@ def _checked_bias(bias: Tensor, scores_shape: tuple[int, ...], device: torch.dev
     if len(shape) != 4 or any(size != full and size != 1 for size, full in zip(shape, scores_shape, strict=True)):
         raise ValueError(f"bias must broadcast to [B, H, Tq, Tk] = {list(scores_shape)}, got {list(bias.shape)}")
     return bias if bias.ndim == 4 else bias.view(shape)
+
+
+def _reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool,
+    scale: float,
+    key_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    attend = functools.partial(_attend, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
+    visible = visible_keys(q.shape[1], k.shape[1], causal, window, key_mask, None, q.device)
+    if cu_seqlens is None or q.shape[1] == 0:
+        return attend(q, k, v, bias, visible)
+    # A weight of zero does not cancel inf or NaN, so sequences never meet in a product.
+    if torch.compiler.is_compiling() or not devices.can_read(cu_seqlens):
+        position = torch.arange(q.shape[1], device=q.device)
+        own = ((cu_seqlens[:-1, None] <= position) & (position < cu_seqlens[1:, None]))[..., None, None]
+        q, k, v = (x.where(own, 0.0) for x in (q, k, v))  # Unread, each sequence gets a row of the batch.
+        out = attend(q, k, v, bias, visible & own.transpose(1, 2) & own.transpose(1, 3))
+        return out.where(own, 0.0).sum(dim=0, keepdim=True)
+    bias = None if bias is None else bias.expand(-1, -1, *visible.shape[2:])
+    outs = [
+        attend(q[:, at], k[:, at], v[:, at], None if bias is None else bias[..., at, at], visible[..., at, at])
+        for at in itertools.starmap(slice, itertools.pairwise(cu_seqlens.tolist()))
+    ]
+    return torch.cat(outs, dim=1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, visible: Tensor, *, scale: float, softcap: float | None,
+    sinks: Tensor | None, dropout: float,
+) -> Tensor:  # fmt: skip
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    group = q.shape[2] // k.shape[2]
+    keys, values = (x.to(dtype).repeat_interleave(group, dim=2) for x in (k, v))
+    scores = torch.einsum("bihd,bjhd->bhij", q.to(dtype), keys) * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.to(dtype)
+        visible = visible & ~(bias <= torch.finfo(bias.dtype).min)
+    sees_any = visible.any(dim=-1, keepdim=True)
+    # A row with nothing to see gets harmless scores here, and zeros after the softmax.
+    scores = scores.masked_fill(~visible, -math.inf).masked_fill(~sees_any, 0.0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(dtype).view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : k.shape[1]].masked_fill(~sees_any, 0.0)
+    weights = torch.nn.functional.dropout(weights, dropout)
+    return torch.einsum("bhij,bjhd->bihd", weights, values).to(q.dtype).contiguous()
+
+
+registry.declare(Operation("attention", _reference))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import get_deterministic_algorithms, is_any_autocast_enabled
 from ..backends import registry
-from ..backends.attention_kernels import SHORT_QUERY
+from ..backends.base import SHORT_QUERY
 from ._attention import LARGE, ROUND_LENGTH
 from ._checks import FLOAT_DTYPES, is_transformed
 from ._packing import checked_cu_seqlens
@@ -52,7 +53,7 @@ def attention_step(
         and device == key.device == value.device
     ):
         return None
-    if torch._C._is_any_autocast_enabled() or torch._C._get_deterministic_algorithms() or is_transformed():
+    if is_any_autocast_enabled() or get_deterministic_algorithms() or is_transformed():
         return None
     if cu_seqlens is not None:
         checked_cu_seqlens(cu_seqlens, batch, q_len, device)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from .._compat import is_any_autocast_enabled
+from .._compat import is_transformed as is_transformed
 
 MAX_LENGTH = 2**30
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -37,11 +39,6 @@ def finite_float(name: str, value: Any) -> float:
 
 
 def autocast_is_on(device_type: str) -> bool:
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return False
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

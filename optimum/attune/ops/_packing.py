@@ -6,6 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from .._compat import version_of
 from ..backends import devices
 from ._checks import check_tensor
 
@@ -33,7 +34,7 @@ def trust_cu_seqlens(cu_seqlens: Tensor, tokens: int) -> None:
 
 
 def _stamp(cu_seqlens: Tensor, tokens: int) -> tuple[int, int]:
-    return tokens, -1 if cu_seqlens.is_inference() else cu_seqlens._version
+    return tokens, -1 if cu_seqlens.is_inference() else version_of(cu_seqlens)
 
 
 def _check_values(cu_seqlens: Tensor, tokens: int) -> None:

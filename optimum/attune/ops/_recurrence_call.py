@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_any_autocast_enabled
 from ..backends import registry
-from ..backends.recurrence_kernels import state_dtype
+from ..backends.base import RecurrentOperation, StatePart, state_dtype
 from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
 from ._packing import checked_cu_seqlens
 
 Axes = tuple[str, ...]
-# For each part its name in an error, its axes, and its sizes after N. A state with one part is a bare tensor.
-StateParts = Sequence[tuple[str, Axes, tuple[int, ...]]]
 
 
 def checked_values(names: str, *tensors: Tensor) -> Sequence[Tensor]:
@@ -62,8 +61,9 @@ def checked_scale(scale: float | None, key_dim: int) -> float:
 
 
 def _checked_state(
-    state: Any, parts: StateParts, sequences: int, device: torch.device, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
+    state: Any, parts: Sequence[StatePart], shapes: Sequence[Sequence[int]], sequences: int, device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:  # fmt: skip
     if len(parts) == 1:
         state = (state,)
     elif not isinstance(state, (tuple, list)) or len(state) != len(parts):
@@ -71,17 +71,16 @@ def _checked_state(
         names = ", ".join(name.split()[-1] for name, _, _ in parts)
         raise TypeError(f"initial_state must be a tuple of tensors ({names}), got {got}")
     checked = []
-    for x, (name, axes, sizes) in zip(state, parts, strict=True):
+    for x, (name, axes, _), sizes in zip(state, parts, shapes, strict=True):
         check_floats(name, x, device, axes, (sequences, *sizes))
         checked.append(x if x.dtype == dtype else x.to(dtype))
     return tuple(checked)
 
 
 def run(
-    operation: str,
+    operation: RecurrentOperation,
     inputs: tuple[Tensor, ...],
     head_sizes: tuple[int, int],
-    state_parts: StateParts,
     initial_state: Any,
     output_final_state: bool,
     cu_seqlens: Tensor | None,
@@ -105,7 +104,8 @@ def run(
     state: tuple[Tensor, ...] = ()
     if initial_state is not None:
         sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        state = _checked_state(initial_state, state_parts, sequences, device, state_dtype(dtype))
+        shapes = operation.state_shapes(*inputs)
+        state = _checked_state(initial_state, operation.state, shapes, sequences, device, state_dtype(dtype))
         initial_state = state if len(state) > 1 else state[0]
 
     features = (
@@ -119,13 +119,13 @@ def run(
         "transformed" if is_transformed() else "",
     )
     # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
-    fields = (operation, device, dtype, operator.index(head_sizes[0]), operator.index(head_sizes[1]))
+    fields = (operation.name, device, dtype, operator.index(head_sizes[0]), operator.index(head_sizes[1]))
     chosen = registry.select(fields, features, backend)
     if batch == 0 or tokens == 0:
         chosen = registry.REFERENCE  # Nothing to compute, but the results must stay in the autograd graph.
-    method = getattr(chosen, operation)
+    method = getattr(chosen, operation.name)
     options.update(initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens)
-    if torch._C._is_any_autocast_enabled() and autocast_is_on(device.type):  # `device.type` builds a string.
+    if is_any_autocast_enabled() and autocast_is_on(device.type):  # `device.type` builds a string.
         with torch.autocast(device.type, enabled=False):
             return method(*inputs, **options)
     return method(*inputs, **options)

@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from optimum.attune.backends.attention_kernels import AttentionProblem
-from optimum.attune.backends.recurrence_kernels import Recurrence
+from optimum.attune.backends.kernels.attention import AttentionProblem
+from optimum.attune.backends.kernels.recurrence import Recurrence
 from optimum.attune.backends.triton import launching
 from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.launching import Card

@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
 
-from optimum.attune.backends.attention_kernels import AttentionProblem  # noqa: E402
+from optimum.attune.backends.kernels.attention import AttentionProblem  # noqa: E402
 from optimum.attune.backends.triton import launching  # noqa: E402
 from optimum.attune.backends.triton.attention import launchers  # noqa: E402
 from tests.backends.triton.ahead_of_time import recurrence_call, run_recurrence  # noqa: E402

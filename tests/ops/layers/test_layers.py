@@ -7,7 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum.attune import BackendError
-from optimum.attune.ops._layers import glu, rms_norm, rotary
+from optimum.attune.ops._glu import glu
+from optimum.attune.ops._rms_norm import rms_norm
+from optimum.attune.ops._rotary import rotary
 from tests.patches.tiny import relative_error
 
 FLOAT, HALF = torch.float32, "half"

@@ -69,7 +69,7 @@ def test_opcheck(target, operation, packed):
     getattr(target, operation)(**arguments)
     inputs = [x for name, x in arguments.items() if len(name) == 1]
     state = list(parts_of(arguments.get("initial_state")))
-    fields = (operation, inputs, state, None, arguments.get("cu_seqlens"), 0.5, case.final, True)
+    fields = (operation, inputs, state, None, arguments.get("cu_seqlens"), 0.5, case.final, True, "")
     forward, backward = torch.ops.attune.recurrence_forward.default, torch.ops.attune.recurrence_backward.default
     d_out, *d_final = seeds.values()
     kept = forward(target.backend, *fields)[len(seeds) :]

@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-from optimum.attune.backends import graphs
+from optimum.attune.runtime import graphs
 
 from . import simulated
 

@@ -6,9 +6,9 @@ import torch
 from transformers import DynamicCache, StoppingCriteriaList
 
 from optimum import attune
-from optimum.attune.backends import graphs
 from optimum.attune.models.recurrent.outputs import CACHE
 from optimum.attune.patches.decoding import loop
+from optimum.attune.runtime import graphs
 
 from .pairs import NEW, RECURRENT, assert_generates_alike, assert_same, assert_same_cache, generated, pair, prompt
 

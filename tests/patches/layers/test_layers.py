@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 
 from optimum import attune
 from optimum.attune.benchmarking import count_budget
-from optimum.attune.ops._layers import rms_norm
+from optimum.attune.ops._rms_norm import rms_norm
 from optimum.attune.patches.layers import forwards, restore_layers, rewiring, switch_layers
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
 

@@ -1,6 +1,6 @@
 import pytest
 
-from optimum.attune.backends import loss_chunks
+from optimum.attune.backends.kernels import loss_chunks
 from optimum.attune.backends.triton import loss as triton_loss
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from optimum.attune.backends import loss_chunks
+from optimum.attune.backends.kernels import loss_chunks
 from optimum.attune.backends.registry import all_backends
 from optimum.attune.backends.triton.loss import TritonLoss
-from optimum.attune.ops._loss import linear_cross_entropy
+from optimum.attune.ops._linear_cross_entropy import linear_cross_entropy
 from tests.ops.targets import on_targets
 from tests.patches.tiny import relative_error
 
@@ -214,7 +214,7 @@ def test_bad_arguments_are_named():
 
 _COMPILE = """
 import json, torch
-from optimum.attune.backends.loss_chunks import Scoring
+from optimum.attune.backends.kernels.loss_chunks import Scoring
 from optimum.attune.backends.triton.loss.kernel import score_rows
 from tests.backends.triton.ahead_of_time import compiling
 

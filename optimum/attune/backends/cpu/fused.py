@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ..._compat import flash_attention_for_cpu, flash_attention_for_cpu_backward, is_avx512_bf16_supported
 from ..portable.attention import blank_lse
 from ..portable.tiles import (
     Tile,
@@ -20,9 +21,6 @@ from ..portable.tiles import (
     size,
 )
 from .plan import TILE_OVERHEAD, VECTOR
-
-_forward = torch._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # The kernel skips causal work only in blocks of this many keys, so on shorter sequences it skips none.
 _KEY_BLOCK = 512
@@ -40,7 +38,7 @@ def can_express(
 @functools.cache
 def backward_dtype(dtype: torch.dtype) -> torch.dtype:
     """Without instructions for it, backward in half precision is many times slower than in float32."""
-    if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+    if dtype == torch.bfloat16 and is_avx512_bf16_supported():
         return dtype
     return compute_dtype(dtype)
 
@@ -106,7 +104,8 @@ def backward(
     for tile, causal, mask in _calls(visibility, regions):
         rows, keys = (tile.batch, slice(None), tile.rows), (tile.batch, slice(None), tile.keys)
         operands = d_out[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
-        parts = [x.transpose(1, 2) for x in _backward(*operands, 0.0, causal, attn_mask=mask, scale=problem.scale)]
+        found = flash_attention_for_cpu_backward(*operands, 0.0, causal, attn_mask=mask, scale=problem.scale)
+        parts = [x.transpose(1, 2) for x in found]
         if parts[0].shape == problem.q.shape and parts[1].shape == problem.k.shape:
             totals = [x.contiguous() for x in parts]
         else:
@@ -143,9 +142,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, mask: T
         # The heads that share keys become the rows of one matrix, so that the cache is read once.
         if mask is not None and mask.shape[1] != 1:
             mask = mask.reshape(mask.shape[0], kv_heads, -1, mask.shape[3])
-        out, lse = _forward(q.reshape(batch, kv_heads, -1, head_dim), k, v, attn_mask=mask, scale=scale)
+        out, lse = flash_attention_for_cpu(q.reshape(batch, kv_heads, -1, head_dim), k, v, attn_mask=mask, scale=scale)
         return out.reshape(batch, 1, heads, head_dim), lse
-    out, lse = _forward(q.transpose(1, 2), k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    out, lse = flash_attention_for_cpu(q.transpose(1, 2), k, v, 0.0, causal, attn_mask=mask, scale=scale)
     return out.transpose(1, 2), lse
 
 

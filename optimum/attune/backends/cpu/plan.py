@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem
+from ..kernels.attention import AttentionProblem
 from ..portable.tiles import Tile, Visibility, size, steps, whole
 
 # Work is counted in scores times the head size. Launching a tile takes about as long as this much of it.

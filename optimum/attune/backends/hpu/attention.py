@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention_kernels import with_positive_scale
-from ..reference import visible_keys
+from ..kernels.attention import with_positive_scale
+from ..kernels.masks import visible_keys
 
 # Intel's own value: -inf can break a slice of keys that is wholly masked.
 HIDDEN = -1e9

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem, KernelBackend
-from ..base import Call
-from ..loss_chunks import ChunkedLoss
-from ..recurrence_kernels import Kernels, RecurrenceKernels
-from . import recurrences
+from ..._compat import DisableAutocast
+from ..base import Backend, Call
+from ..kernels.attention import AttentionProblem, attention_method
+from ..kernels.loss_chunks import ChunkedLoss
+from ..kernels.recurrence import recurrence_method
+from ..kernels.refusals import transform_reasons
 from .attention import TiledAttention
+from .recurrences import StripKernels, gsa, wkv4, wkv6
 from .tiles import Tile, Visibility, size, whole
 
 # A strip holds about this many scores, in enough rows to keep its matrix products efficient, and in few enough
@@ -26,23 +27,29 @@ def _strips(visibility: Visibility) -> Iterator[Tile]:
     return visibility.strips(tile, min(max(STRIP_SCORES // scores_per_row, MIN_ROWS), MAX_ROWS))
 
 
-class PortableBackend(ChunkedLoss, RecurrenceKernels, KernelBackend):
-    name = "portable"
-
-    def priority(self, call: Call) -> int | None:
-        return 10
-
-    def kernels(self, operation: str) -> Kernels:
-        return recurrences.KERNELS[operation]
-
-    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
-        with torch._C._DisableAutocast():
+class _AttentionInStrips:
+    def forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+        with DisableAutocast():
             attention = TiledAttention(Visibility(problem), isolates=problem.cu_seqlens is not None)
             return attention.forward(_strips(attention.visibility))
 
-    def attention_backward(
+    def backward(
         self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             attention = TiledAttention(Visibility(problem), isolates=problem.cu_seqlens is not None)
             return attention.backward(_strips(attention.visibility), out, d_out, needs_d_bias)
+
+
+class PortableBackend(ChunkedLoss, Backend):
+    name = "portable"
+    attention = attention_method(name, _AttentionInStrips())
+    wkv4 = recurrence_method(name, "wkv4", StripKernels(wkv4))
+    wkv6 = recurrence_method(name, "wkv6", StripKernels(wkv6))
+    gsa = recurrence_method(name, "gsa", StripKernels(gsa))
+
+    def reasons(self, call: Call) -> list[str]:
+        return transform_reasons(call)
+
+    def priority(self, call: Call) -> int | None:
+        return 10

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem
+from ..kernels.attention import AttentionProblem
 from .dropout import DropoutMask
 from .isolation import finite_part, restore_non_finite
 from .tiles import Tile, Visibility, broadcast_part, compute_dtype, lowest_as_minus_inf, size

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem
+from ..kernels.attention import AttentionProblem
 
 # Odd, with well-spread bits. Products wrap round in int32.
 _MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x2C1B3C6D)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem
+from ..kernels.attention import AttentionProblem
 
 
 class Tile(NamedTuple):

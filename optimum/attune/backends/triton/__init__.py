@@ -1,7 +1,5 @@
 """The project's own Triton kernels. Nothing here imports Triton until a call could run on it."""
 
-import functools
-import importlib
 import os
 from typing import Any
 
@@ -9,9 +7,10 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ..attention_kernels import AttentionProblem, KernelBackend, with_positive_scale
-from ..base import Call
-from ..recurrence_kernels import Kernels, RecurrenceKernels
+from ..base import Backend, Call
+from ..kernels.attention import attention_method, with_positive_scale
+from ..kernels.recurrence import recurrence_method
+from ..kernels.refusals import transform_reasons
 from .layers.halves import LayerHalves
 from .layers.operations import LayerKernels
 from .loss import TritonLoss
@@ -22,8 +21,12 @@ OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(LayerKernels, LayerHalves, TritonLoss, RecurrenceKernels, KernelBackend):
+class TritonBackend(LayerKernels, LayerHalves, TritonLoss, Backend):
     name = "triton"
+    wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
+    wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.wkv6")
+    gsa = recurrence_method(name, "gsa", f"{__name__}.recurrences.gsa")
+    _attention = attention_method(name, f"{__name__}.attention.launchers")
 
     def reasons(self, call: Call) -> list[str]:
         reasons = _device_reasons(call.device)
@@ -37,37 +40,14 @@ class TritonBackend(LayerKernels, LayerHalves, TritonLoss, RecurrenceKernels, Ke
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
             reasons.append("a sharded or quantised tensor is not plain memory")
-        return reasons + super().reasons(call)
+        return reasons + transform_reasons(call)
 
     def priority(self, call: Call) -> int | None:
         return None if _interpreting() else 50
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         q, options["scale"] = with_positive_scale(q, options["scale"])
-        return super().attention(q, k, v, **options)
-
-    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
-        return _launchers().forward(problem)
-
-    def attention_backward(
-        self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        return _launchers().backward(problem, out, lse, d_out, needs_d_bias)
-
-    def kernels(self, operation: str) -> Kernels:
-        return _recurrence(operation)
-
-
-@functools.cache
-def _recurrence(operation: str) -> Any:
-    return importlib.import_module(f"{__name__}.recurrences.{operation}")
-
-
-@functools.cache
-def _launchers() -> Any:
-    from .attention import launchers
-
-    return launchers
+        return self._attention(q, k, v, **options)
 
 
 def _interpreting() -> bool:

@@ -12,6 +12,8 @@ import triton.language as tl
 from packaging.version import Version
 from torch import Tensor
 
+from ..._compat import cuda_current_device, cuda_current_raw_stream
+
 
 class Card(NamedTuple):
     """What choosing a configuration needs to know about a GPU."""
@@ -66,7 +68,7 @@ class Launcher:
         index = self._index
         if index is None:  # Only the interpreter takes CPU tensors.
             self._function[grid](*arguments, **self._options)
-        elif index != torch._C._cuda_getDevice():  # A model may be spread over several cards.
+        elif index != cuda_current_device():  # A model may be spread over several cards.
             with torch.cuda.device(index):
                 self(programs, splits, *arguments)
         else:
@@ -74,7 +76,7 @@ class Launcher:
                 # Encoding a copy-engine descriptor needs a CUDA context, which a new autograd thread lacks.
                 torch.cuda.set_device(index)
                 _thread.has_context = True
-            compiled, stream = self._compiled, torch._C._cuda_getCurrentRawStream(index)
+            compiled, stream = self._compiled, cuda_current_raw_stream(index)
             if compiled is None:
                 self._compiled = self._function[grid](*arguments, **self._options)
             elif _RUN_IS_KNOWN and not getattr(_KNOBS.launch_enter_hook, "calls", True):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import patch
-from ...backends.inventory import own_memory
+from ..inventory import own_memory
 from ..timing import Timing, time_rivals
 from . import BenchError
 from .tasks import Generation, RewardPair, Sizes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...backends.reference import visible_keys
+from ...ops._attention import visible_keys
 
 
 def additive(mask: Tensor, dtype: torch.dtype, hidden: float = -math.inf) -> Tensor:

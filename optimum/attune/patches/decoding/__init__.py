@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from ...backends import graphs
+from ...runtime import graphs
 from ..binding import assign, bind, is_bound, is_stock, unbind
 from ..report import Entry
 from .families import objection

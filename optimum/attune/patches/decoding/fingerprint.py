@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import GenerationConfig, PreTrainedConfig
 
-from ...backends import graphs
 from ...backends.registry import all_backends, requested_name
+from ...runtime import graphs
 from ..layers.known import calls_are_intercepted, out_of_module
 
 _OURS = "optimum.attune."

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
-from ...backends import graphs
 from ...models.recurrent.outputs import CACHE
+from ...runtime import graphs
 from ..static.steps import bucket, is_recurrent
 from . import families
 from .fingerprint import fingerprint

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from ...backends import graphs
+from ...runtime import graphs
 from .families import fixed_frequencies
 from .memory import KeysAndValues, State
 

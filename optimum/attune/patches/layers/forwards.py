@@ -13,7 +13,9 @@ from torch.compiler import is_compiling
 
 from ...backends.registry import _open_blocks, requested_name
 from ...ops._checks import autocast_is_on
-from ...ops._layers import can_fuse_on, fusing_backend, glu, rms_norm
+from ...ops._fusing import can_fuse_on, fusing_backend
+from ...ops._glu import glu
+from ...ops._rms_norm import rms_norm
 from ..attention.replay import request_for
 from ..binding import bind, is_bound, unbind
 from .halves import in_halves

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...ops._layers import halves_backend
+from ...ops._fusing import halves_backend
 from ..attention.forward import attention_forward
 from .known import NORMS, Kind, activation_of, attention_extras, has_hooks, is_bare, kind_of, linear_is_stock
 from .rewiring import has_known_rotary

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...ops._checks import is_transformed
-from ...ops._layers import fusing_backend, rotary, rotary_problem
+from ...ops._fusing import fusing_backend
+from ...ops._rotary import rotary, rotary_problem
 from .known import ROTARY, Kind, is_half_rotation, kind_of
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ...ops._loss import linear_cross_entropy
+from ...ops._linear_cross_entropy import linear_cross_entropy
 from ..binding import is_stock
 from ..layers.known import homes, linear_is_stock
 from .sharded_head import inside_hooks, is_sharded_linear

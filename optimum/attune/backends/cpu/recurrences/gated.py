@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors, state_dtype
+from ...base import state_dtype
+from ...kernels.recurrence import Recurrence, Tensors
 from . import chunk, gsa_kernels, step_kernels, wkv6_kernels
 from .lanes import LANES
 from .launching import array, boundaries, by_token, launch, room_for, threads_for

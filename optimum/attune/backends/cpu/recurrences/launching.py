@@ -21,7 +21,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence
+from ...kernels.recurrence import Recurrence
 from .lanes import exp_parts
 
 # Waking a thread costs about as much as this many multiply-adds.

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import EMPTY_MAX, Recurrence, Tensors, state_dtype
+from ...base import EMPTY_MAX, state_dtype
+from ...kernels.recurrence import Recurrence, Tensors
 from . import wkv4_kernels
 from .lanes import LANES
 from .launching import array, boundaries, by_token, launch, room_for, threads_for

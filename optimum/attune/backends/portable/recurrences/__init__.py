@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from ...recurrence_kernels import EMPTY_MAX, Recurrence, Tensors
-from ...reference_recurrences import ReferenceRecurrences
-from . import gsa, wkv4, wkv6
+from ...._compat import DisableAutocast
+from ...base import OPERATIONS
+from ...kernels.recurrence import Recurrence, Tensors
 from .chunks import chunks_of
 
 # Heads are taken together until their inputs and their chunks' states hold about this many elements.
@@ -16,7 +15,10 @@ STRIP_ELEMENTS = 2**24
 
 
 class StripKernels:
-    """A head of wkv4 is a channel, and a head of gsa is a key head with its queries."""
+    """`maths` has `forward` and `backward` on chunks, the largest `CHUNK`, and each input's head axis in `HEAD_AXES`.
+
+    A head of wkv4 is a channel, and a head of gsa is a key head with its queries.
+    """
 
     def __init__(self, maths: ModuleType) -> None:
         self.maths = maths
@@ -25,7 +27,7 @@ class StripKernels:
         return ()
 
     def forward(self, call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             if call.inputs[0].shape[1] == 1 and call.cu_seqlens is None:
                 return *_one_token(call), ()
             out, final = call.empty_out(), call.empty_state() if call.output_final_state else ()
@@ -36,7 +38,7 @@ class StripKernels:
             return out, final, ()
 
     def backward(self, call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -> Tensors:
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             gradients = tuple(x.new_empty(x.shape) for x in call.inputs + call.state)
             call = _with_state(call)._replace(output_final_state=bool(d_final))
             d_final = d_final or tuple(part.zero_() for part in call.empty_state())
@@ -76,19 +78,16 @@ def _strips(call: Recurrence, chunks: int) -> Iterator[_Strip]:
 def _with_state(call: Recurrence) -> Recurrence:
     if call.state:
         return call
-    fills = (0.0, 0.0, EMPTY_MAX)
+    fills = [part.fill for part in OPERATIONS[call.operation].state]
     return call._replace(state=tuple(map(Tensor.fill_, call.empty_state(), fills)))
 
 
 def _one_token(call: Recurrence) -> tuple[Tensor, Tensors]:
     """The definition's own step takes the fewest operations."""
-    is_bare = call.operation == "wkv6"
+    operation = OPERATIONS[call.operation]
+    is_bare = len(operation.state) == 1
     state = (call.state[0] if is_bare else call.state) if call.state else None
-    options = {"key_mask": call.key_mask} if call.operation == "wkv4" else {"scale": call.scale}
-    step = getattr(ReferenceRecurrences(), call.operation)
-    out, final = step(*call.inputs, initial_state=state, output_final_state=True, cu_seqlens=None, **options)
+    options = {"initial_state": state, "output_final_state": True, "cu_seqlens": None, **call.options}
+    out, final = operation.reference(*call.inputs, **options)
     parts = ((final,) if is_bare else final) if call.output_final_state else ()
     return out.contiguous(), tuple(part.contiguous() for part in parts)
-
-
-KERNELS = {"wkv4": StripKernels(wkv4), "wkv6": StripKernels(wkv6), "gsa": StripKernels(gsa)}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence
+from ...kernels.recurrence import Recurrence
 
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # (state, log decay, increment) -> next state
 

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors
+from ...kernels.recurrence import Recurrence, Tensors
 from .chunks import Chunks
 
 CHUNK = 1

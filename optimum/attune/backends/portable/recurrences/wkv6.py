@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors
+from ...kernels.recurrence import Recurrence, Tensors
 from .chunks import Chunks
 from .gated import Decays, Memory, chunked, unchunked
 

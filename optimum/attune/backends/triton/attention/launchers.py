@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...attention_kernels import SHORT_QUERY, AttentionProblem, row_shift_gradient
+from ...base import SHORT_QUERY
+from ...kernels.attention import AttentionProblem, row_shift_gradient
 from ..launching import tf32_allowed
 from .plans import Plan, plan_for
 from .spec import Spec

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
-from ...observers import unobserved
+from ...kernels.observers import unobserved
 from .operations import OPERATIONS, Gradients, Kernels, launchers, refuse_second_derivative
 
 Norm = tuple[float, bool]  # eps, and whether the scale is 1 + weight

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
-from ...observers import saving_is_hooked, unobserved
-from ...refusals import second_derivative_refusal
+from ...kernels.observers import saving_is_hooked, unobserved
+from ...kernels.refusals import second_derivative_refusal
 from . import results
 
 Gradients = tuple[Tensor | None, ...]

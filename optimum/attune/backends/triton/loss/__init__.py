@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ... import devices
-from ...loss_chunks import ChunkedLoss, Scoring
+from ...kernels.loss_chunks import ChunkedLoss, Scoring
 
 # Multiply-adds in one of the three products. From here they take over a millisecond, ten times the wait after a read.
 READ_PAYS_FROM = 2**37

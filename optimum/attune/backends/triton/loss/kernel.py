@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...loss_chunks import Scoring
+from ...kernels.loss_chunks import Scoring
 from ..attention.scores import tanh
 from ..launching import block_for, ceil_div, kernel, launch
 

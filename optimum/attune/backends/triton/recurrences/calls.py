@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence
+from ...kernels.recurrence import Recurrence
 from ..launching import ceil_div
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence
+from ...kernels.recurrence import Recurrence
 from ..launching import card, ceil_div, launch, tf32_allowed
 from . import chunks, patterns
 from .calls import boundaries, kept_slots, slot_count

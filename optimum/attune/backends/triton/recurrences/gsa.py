@@ -7,7 +7,8 @@ and y = v. In the backward pass the scores' gradient is the first's a, and the o
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors
+from ...._compat import softmax_backward_data
+from ...kernels.recurrence import Recurrence, Tensors
 from ..launching import dense, launch
 from .calls import is_step
 from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns, operand_dtype
@@ -79,7 +80,7 @@ def backward(call: Recurrence, kept: Tensors, d_out: Tensor, d_final: Tensors) -
     del states, d_states  # Each is at least as large as v.
     if not fused:
         exact = torch.nn.functional.normalize(weights.float(), p=1, dim=-1)  # Rounded, they do not add up to 1.
-        d_scores = torch._softmax_backward_data(d_scores, exact, -1, torch.float32).to(weights.dtype)
+        d_scores = softmax_backward_data(d_scores, exact, -1, torch.float32).to(weights.dtype)
 
     d_states = over_keys.d_states(d_scores, q, d_final_keys, d_initial_keys)
     states = kept_states[0] if kept_states else over_keys.states()

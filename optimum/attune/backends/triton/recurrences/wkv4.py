@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors
+from ...kernels.recurrence import Recurrence, Tensors
 from ..launching import card, ceil_div, dense, launch
 from .calls import boundaries, kept_slots, slot_count
 from .wkv4_backward import (

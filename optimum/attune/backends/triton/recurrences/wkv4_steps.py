@@ -6,7 +6,7 @@ A state is (numerator, denominator, top), with both sums scaled by exp(-top).
 import triton
 import triton.language as tl
 
-from ...recurrence_kernels import EMPTY_MAX
+from ...base import EMPTY_MAX
 from .slots import exp, when
 
 EMPTY_TOP = tl.constexpr(EMPTY_MAX)

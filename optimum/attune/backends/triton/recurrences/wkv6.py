@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...recurrence_kernels import Recurrence, Tensors
+from ...kernels.recurrence import Recurrence, Tensors
 from ..launching import dense, launch
 from .calls import is_step, only
 from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns

@@ -1,20 +1,17 @@
 """Turns a recurrence's forward and backward kernels into `torch.library` operations that compilers can cross."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ..base import OPERATIONS, Backend, state_dtype
 from .observers import unobserved
 from .refusals import second_derivative_refusal
+from .table import add_kernels, kernels_of
 
-EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
 Tensors = tuple[Tensor, ...]
-
-
-def state_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Recurrence(NamedTuple):
@@ -28,24 +25,24 @@ class Recurrence(NamedTuple):
     scale: float
     output_final_state: bool
     trains: bool  # whether a backward pass may follow
+    flags: str = ""  # the names of the operation's bool options that are True, with spaces between
 
     @property
     def sequences(self) -> int:
         return self.inputs[0].shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that the operation declares, as its reference takes them."""
+        values = {"scale": self.scale, "key_mask": self.key_mask}
+        return {name: values.get(name, name in self.flags.split()) for name in OPERATIONS[self.operation].options}
+
     def empty_out(self) -> Tensor:
-        first = self.inputs[0]
-        return first.new_empty(first.shape if first.ndim == 3 else (*first.shape[:3], self.inputs[2].shape[3]))
+        return self.inputs[0].new_empty(OPERATIONS[self.operation].out_shape(*self.inputs))
 
     def empty_state(self) -> Tensors:
         """Room for a state, or for its gradient."""
-        first, second, third, fourth = self.inputs[:4]
-        if self.operation == "wkv4":
-            shapes: Sequence[Sequence[int]] = [first.shape[2:]] * 3
-        elif self.operation == "wkv6":
-            shapes = [(*first.shape[2:], third.shape[3])]
-        else:
-            shapes = [(*second.shape[2:], fourth.shape[3]), (*fourth.shape[2:], third.shape[3])]
+        first, shapes = self.inputs[0], OPERATIONS[self.operation].state_shapes(*self.inputs)
         sequences, dtype = self.sequences, state_dtype(first.dtype)
         return tuple([first.new_empty(sequences, *shape, dtype=dtype) for shape in shapes])
 
@@ -63,58 +60,37 @@ class Kernels(Protocol):
         """Return the gradients of `call.inputs + call.state`, each in its dtype. `d_final` has every part or none."""
 
 
-class RecurrenceKernels:
-    """For a backend whose recurrences are pairs of kernels."""
+def recurrence_method(backend: str, operation: str, kernels: Kernels | str) -> Callable[..., tuple[Tensor, Any]]:
+    """The named backend's method for a `RecurrentOperation`. A string is the name of the kernels' module."""
+    add_kernels(backend, operation, kernels)
 
-    name: str
-
-    def __init__(self) -> None:
-        super().__init__()
-        _owners[self.name] = self
-
-    def kernels(self, operation: str) -> Kernels:
-        raise NotImplementedError
-
-    def wkv4(
-        self, *inputs: Tensor, initial_state: Tensors | None, output_final_state: bool, cu_seqlens: Tensor | None,
-        key_mask: Tensor | None,
-    ) -> tuple[Tensor, Tensors | None]:  # fmt: skip
-        results = self._run("wkv4", inputs, initial_state or (), key_mask, cu_seqlens, 1.0, output_final_state)
-        return results[0], tuple(results[1:4]) if output_final_state else None
-
-    def wkv6(
-        self, *inputs: Tensor, scale: float, initial_state: Tensor | None, output_final_state: bool,
-        cu_seqlens: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        state = () if initial_state is None else (initial_state,)
-        results = self._run("wkv6", inputs, state, None, cu_seqlens, scale, output_final_state)
-        return results[0], results[1] if output_final_state else None
-
-    def gsa(
-        self, *inputs: Tensor, scale: float, initial_state: Tensors | None, output_final_state: bool,
-        cu_seqlens: Tensor | None,
-    ) -> tuple[Tensor, Tensors | None]:  # fmt: skip
-        results = self._run("gsa", inputs, initial_state or (), None, cu_seqlens, scale, output_final_state)
-        return results[0], tuple(results[1:3]) if output_final_state else None
-
-    def _run(self, operation: str, inputs: Tensors, state: Tensors, *options: Any) -> Sequence[Tensor]:
-        """The output, then the final state's parts."""
+    def recurrence(
+        self: Backend, *inputs: Tensor, initial_state: Any, output_final_state: bool, cu_seqlens: Tensor | None,
+        scale: float = 1.0, key_mask: Tensor | None = None, **switches: bool,
+    ) -> tuple[Tensor, Any]:  # fmt: skip
+        parts = len(OPERATIONS[operation].state)
+        state = () if initial_state is None else (initial_state,) if parts == 1 else initial_state
         tensors = inputs + state
         trains = torch.is_grad_enabled() and any([x.requires_grad for x in tensors])  # noqa: C419
+        flags = " ".join([name for name, on in switches.items() if on]) if switches else ""
+        options = (key_mask, cu_seqlens, scale, output_final_state, trains, flags)
         if not unobserved(*tensors):
-            return _forward_op(self.name, operation, list(inputs), list(state), *options, trains)
-        call = Recurrence._make((operation, inputs, state, *options, trains))
-        if trains:
-            return _apply_directly(self, call, *tensors)
-        out, final, _ = self.kernels(operation).forward(call)
-        return out, *final
+            results = _forward_op(backend, operation, list(inputs), list(state), *options)
+            out, final = results[0], tuple(results[1 : 1 + parts])
+        elif trains:
+            results = _apply_directly(backend, Recurrence._make((operation, inputs, state, *options)), *tensors)
+            out, final = results[0], results[1:]
+        else:
+            call = Recurrence._make((operation, inputs, state, *options))
+            out, final, _ = kernels_of(backend, operation).forward(call)
+        return out, None if not output_final_state else final[0] if parts == 1 else tuple(final)
+
+    return recurrence
 
 
-_owners: dict[str, RecurrenceKernels] = {}
-_STATE_PARTS = {"wkv4": 3, "wkv6": 1, "gsa": 2}
 _CALL_SCHEMA = (
     "str operation, Tensor[] inputs, Tensor[] state, Tensor? key_mask, Tensor? cu_seqlens, float scale, "
-    "bool output_final_state, bool trains"
+    "bool output_final_state, bool trains, str flags"
 )
 # Inductor's disk cache knows these by name alone, so a change to what any backend keeps needs new names.
 torch.library.define("attune::recurrence_forward", f"(str backend, {_CALL_SCHEMA}) -> Tensor[]")
@@ -133,7 +109,7 @@ def _call(operation: str, inputs: Sequence[Tensor], state: Sequence[Tensor], *op
 @torch.library.impl("attune::recurrence_forward", "default")
 def _forward(backend: str, *fields: Any) -> list[Tensor]:
     call = _call(*fields)
-    out, final, kept = _owners[backend].kernels(call.operation).forward(call)
+    out, final, kept = kernels_of(backend, call.operation).forward(call)
     return [out, *final, *kept]
 
 
@@ -141,14 +117,14 @@ def _forward(backend: str, *fields: Any) -> list[Tensor]:
 def _forward_shapes(backend: str, *fields: Any) -> list[Tensor]:
     call = _call(*fields)
     final = call.empty_state() if call.output_final_state else ()
-    kept = _owners[backend].kernels(call.operation).empty_kept(call) if call.trains else ()
+    kept = kernels_of(backend, call.operation).empty_kept(call) if call.trains else ()
     return [call.empty_out(), *final, *kept]
 
 
 @torch.library.impl("attune::recurrence_backward", "default")
 def _backward(backend: str, kept: list[Tensor], d_out: Tensor, d_final: list[Tensor], *fields: Any) -> list[Tensor]:
     call = _call(*fields)
-    return list(_owners[backend].kernels(call.operation).backward(call, tuple(kept), d_out, tuple(d_final)))
+    return list(kernels_of(backend, call.operation).backward(call, tuple(kept), d_out, tuple(d_final)))
 
 
 @torch.library.register_fake("attune::recurrence_backward")
@@ -173,22 +149,22 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> Sequence[Tensor]
     call = _call(ctx.operation, saved[:inputs_end], saved[inputs_end:state_end], key_mask, cu_seqlens, *ctx.options)
     kept = tuple(saved[state_end:])
     d_out = call.empty_out().zero_() if d_results[0] is None else d_results[0]
-    given = d_results[1 : 1 + _STATE_PARTS[call.operation]] if call.output_final_state else ()
+    given = d_results[1 : 1 + len(OPERATIONS[call.operation].state)] if call.output_final_state else ()
     d_final = tuple([part for part in given if part is not None])
     if 0 < len(d_final) < len(given):
         pairs = zip(given, call.empty_state(), strict=True)
         d_final = tuple(empty.zero_() if part is None else part for part, empty in pairs)
     if unobserved(d_out, *d_final, *saved) and not torch.is_grad_enabled():
-        return _owners[ctx.backend].kernels(call.operation).backward(call, kept, d_out, d_final)
+        return kernels_of(ctx.backend, call.operation).backward(call, kept, d_out, d_final)
     fields = (call.operation, list(call.inputs), list(call.state), *call[3:])
     return _backward_op(ctx.backend, list(kept), d_out, list(d_final), *fields)
 
 
 class _DirectRecurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: RecurrenceKernels, call: Recurrence, *differentiable: Tensor) -> Tensors:
-        out, final, kept = backend.kernels(call.operation).forward(call)
-        _save(ctx, backend.name, call, kept)
+    def forward(ctx: Any, backend: str, call: Recurrence, *differentiable: Tensor) -> Tensors:
+        out, final, kept = kernels_of(backend, call.operation).forward(call)
+        _save(ctx, backend, call, kept)
         return out, *final
 
     @staticmethod
@@ -202,14 +178,14 @@ _apply_directly = super(torch.autograd.Function, _DirectRecurrence).apply
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     call = _call(*inputs[1:])
-    kept = output[1 + _STATE_PARTS[call.operation] * call.output_final_state :]
+    kept = output[1 + len(OPERATIONS[call.operation].state) * call.output_final_state :]
     _save(ctx, inputs[0], call, kept)
     ctx.mark_non_differentiable(*kept)
 
 
 def _gradients_of_op(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
     found = list(_gradients(ctx, d_results))
-    return None, None, found[: ctx.ends[0]], found[ctx.ends[0] :], None, None, None, None, None
+    return None, None, found[: ctx.ends[0]], found[ctx.ends[0] :], None, None, None, None, None, None
 
 
 _refuse_second_derivative = second_derivative_refusal("the recurrences' kernels", "backend='reference'")

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool
+
 _turn = threading.RLock()
 _working_threads: list[int] = []
 _failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point at these
@@ -99,11 +101,11 @@ def _lane(device: torch.device) -> tuple[torch.cuda.Stream, Any]:
 def _place_workspaces(device: torch.device, pool: Any) -> None:
     """Anyone may free cuBLAS's workspaces, as torch.compile does. In a pool that is never released they stay mapped."""
     square = torch.zeros(64, 64, dtype=torch.float16, device=device)
-    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    cuda_begin_allocate_to_pool(device.index, pool)
     try:
         torch.addmm(square[0], square, square @ square)
     finally:
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+        cuda_end_allocate_to_pool(device.index, pool)
     torch.cuda.current_stream().synchronize()
 
 
@@ -127,7 +129,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
         # torch leaves its allocator and its random generator as if the capture went on. A sound one resets the latter.
         _failed.append(graph)
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
+            cuda_end_allocate_to_pool(device.index, pool)
         sound, _ = _begin()
         try:
             torch.zeros(1, device=device)

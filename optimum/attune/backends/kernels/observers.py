@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
+from ..._compat import get_tracing_state, len_torch_dispatch_stack, top_saved_tensors_default_hooks
+
 
 def unobserved(*tensors: Tensor) -> bool:
     """Whether no compiler, tracer, dispatch mode or tensor subclass needs to see the call as an operation.
 
     If so the kernels are called directly: two trips through the dispatcher cost as much as a small attention.
     """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    if torch.compiler.is_compiling() or len_torch_dispatch_stack() or get_tracing_state():
         return False
     return all([type(x) in _PLAIN and not x.is_meta for x in tensors])  # noqa: C419  (a generator is slower)
 
 
 def saving_is_hooked() -> bool:
     """As under checkpointing, which keeps nothing anyway, and skips a layer's last product if it stands apart."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return top_saved_tensors_default_hooks(False) is not None
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention_kernels import SHORT_QUERY, with_positive_scale
-from .base import Backend, Call, wrong_device
+from ..._compat import flash_attention_forward
+from ..base import SHORT_QUERY, Backend, Call, wrong_device
+from ..kernels.attention import with_positive_scale
 
 _UNSUPPORTED = ("key_mask", "cu_seqlens", "window", "softcap", "sinks", "bias", "dropout")
 _HALF = (torch.float16, torch.bfloat16)
@@ -42,7 +43,8 @@ class SdpaBackend(Backend):
         trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         if has_flash and q.shape[1] <= SHORT_QUERY and not trains:
             # Left to choose, torch takes cuDNN, and a growing cache would need a new plan for every token.
-            return _flash(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, causal, False, scale=scale)[0]
+            lengths = q.shape[1], k.shape[1]
+            return flash_attention_forward(q, k, v, None, None, *lengths, 0.0, causal, False, scale=scale)[0]
         group = q.shape[2] // k.shape[2]
         if group > 1 and not has_flash:  # Otherwise torch would fall back to a [Tq, Tk] matrix.
             k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
@@ -101,7 +103,6 @@ def _is_hopper(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
 
 
-_flash = torch.ops.aten._flash_attention_forward.default
 _flash_by_device: dict[torch.device, bool] = {}
 
 

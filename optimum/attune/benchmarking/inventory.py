@@ -2,7 +2,7 @@
 
 import torch
 
-from . import gaudi_bridge
+from ..backends.hpu import bridge
 
 CPU = torch.device("cpu")
 
@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 def present_devices() -> list[torch.device]:
     """Each accelerator, then the CPU."""
     # torch does not know of a Gaudi until its bridge is loaded, and a process uses one card.
-    if not isinstance(gaudi_bridge.find(), str):
+    if not isinstance(bridge.find(), str):
         return [torch.device("hpu", 0), CPU]
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:

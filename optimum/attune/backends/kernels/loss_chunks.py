@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import devices
+from ..._compat import DisableAutocast
+from .. import devices
+from ..base import OPERATIONS
 from .observers import unobserved
-from .reference_loss import plain_loss
 
 # So few logits cost less than the chunks' extra calls.
 FEW_LOGITS = 2**21
@@ -45,7 +46,8 @@ class ChunkedLoss:
     ) -> Tensor:  # fmt: skip
         # A compiled graph always holds the operation: choosing by length there would recompile as lengths change.
         if not torch.compiler.is_compiling() and _whole_is_cheaper(hidden.shape[0], *weight.shape):
-            return plain_loss(hidden, weight, targets, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
+            whole = OPERATIONS["linear_cross_entropy"].reference
+            return whole(hidden, weight, targets, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
         wants = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight)]
         total = _summed_loss(self.name, hidden, weight, targets, ignore_index, softcap, *wants)[0]
         count = (targets != ignore_index).sum()
@@ -159,7 +161,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     backend, options = _owners[name], (ignore_index, softcap, wants_hidden, wants_weight)
     rows = _scored_rows(targets, ignore_index, len(weight)) if backend.read_pays(targets, weight) else None
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         if rows is None:
             return _in_chunks(backend, hidden, weight, targets.contiguous(), *options)
         loss, d_hidden, d_weight = _in_chunks(backend, hidden[rows], weight, targets[rows], *options)

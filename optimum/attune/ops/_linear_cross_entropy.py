@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import registry
+from ..backends.base import Operation
 from ._checks import FLOAT_DTYPES, autocast_is_on, check_tensor, finite_float, is_transformed
 
 
@@ -51,3 +52,24 @@ def linear_cross_entropy(
     return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
         hidden, weight, targets, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
     )
+
+
+def _reference(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int,
+    softcap: float | None,
+    divisor: Tensor | float | None,
+) -> Tensor:
+    """From the whole matrix of logits."""
+    logits = torch.nn.functional.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if divisor is None:
+        return torch.nn.functional.cross_entropy(logits, targets, ignore_index=ignore_index)
+    return torch.nn.functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum") / divisor
+
+
+registry.declare(Operation("linear_cross_entropy", _reference))

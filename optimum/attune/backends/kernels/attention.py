@@ -1,18 +1,17 @@
 """Turns a forward and a backward attention kernel into `torch.library` operations that compilers can cross."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from . import devices
-from .base import Backend, Call
+from .. import devices
+from ..base import Backend
 from .observers import unobserved
 from .refusals import second_derivative_refusal
+from .table import add_kernels, kernels_of
 
-# Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
-SHORT_QUERY = 16
 _SMALLEST_SCALE = 1e-30  # Much below this, a scale is 0 in float32.
 
 
@@ -41,33 +40,29 @@ def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return (-q, -scale) if scale < -_SMALLEST_SCALE else (q * scale, 1.0)
 
 
-class KernelBackend(Backend):
-    """A backend whose attention is a pair of kernels that keep only the output and one number per row."""
+class Kernels(Protocol):
+    """Attention on one backend; a module will do. They keep only the output and one number per row."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        _owners[self.name] = self
-
-    def reasons(self, call: Call) -> list[str]:
-        return ["torch.func and forward-mode derivatives cannot cross it"] if "transformed" in call.features else []
-
-    def attention_forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+    def forward(self, problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         """Return `out` [B, Tq, H, Dv] and `lse` [B, H, Tq], both new and contiguous.
 
         `lse` is the natural log of the softmax denominator, the sink included, in float32 (float64 for float64
         inputs). A row with neither a key nor a sink gets a value at which exp(-inf - lse) is 0: +inf always
         does, and in a call without sinks, where only this backend's own backward reads it, so does any finite one.
         """
-        raise NotImplementedError
 
-    def attention_backward(
+    def backward(
         self, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return the gradients of q, k, v and, if asked, bias: new, contiguous, in their input's shape and dtype."""
-        raise NotImplementedError
+
+
+def attention_method(backend: str, kernels: Kernels | str) -> Callable[..., Tensor]:
+    """The named backend's `attention`. A string is the name of the kernels' module."""
+    add_kernels(backend, "attention", kernels)
 
     def attention(
-        self,
+        self: Backend,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -88,13 +83,14 @@ class KernelBackend(Backend):
             q, k, v, sinks, bias, key_mask, cu_seqlens, seed, causal, scale, window, softcap, dropout
         )
         if not unobserved(q, k, v):
-            return _forward_op(self.name, *problem)[0]
+            return _forward_op(backend, *problem)[0]
         if torch.is_grad_enabled():
-            return _apply_directly(self, problem, q, k, v, sinks, bias)
-        return self.attention_forward(problem)[0]
+            return _apply_directly(backend, problem, q, k, v, sinks, bias)
+        return kernels_of(backend, "attention").forward(problem)[0]
+
+    return attention
 
 
-_owners: dict[str, KernelBackend] = {}
 _TENSOR_FIELDS = 8
 _PROBLEM_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? key_mask, Tensor? cu_seqlens, Tensor? seed, "
@@ -112,7 +108,7 @@ _backward_op = torch.ops.attune.attention_backward.default
 
 @torch.library.impl("attune::attention_forward", "default")
 def _forward(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
-    return _owners[backend].attention_forward(AttentionProblem(*fields))
+    return kernels_of(backend, "attention").forward(AttentionProblem(*fields))
 
 
 @torch.library.register_fake("attune::attention_forward")
@@ -127,7 +123,7 @@ def _backward(
     backend: str, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool, *fields: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     problem = AttentionProblem(*fields)
-    d_q, d_k, d_v, d_bias = _owners[backend].attention_backward(problem, out, lse, d_out, needs_d_bias)
+    d_q, d_k, d_v, d_bias = kernels_of(backend, "attention").backward(problem, out, lse, d_out, needs_d_bias)
     return d_q, d_k, d_v, out.new_empty(0) if d_bias is None else d_bias
 
 
@@ -150,7 +146,8 @@ def _gradients(ctx: Any, d_out: Tensor, needs_d_sinks: bool, needs_d_bias: bool)
     out, lse, *tensors = ctx.saved_tensors
     problem = AttentionProblem(*tensors, *ctx.options)
     if unobserved(d_out, out) and not torch.is_grad_enabled():
-        d_q, d_k, d_v, d_bias = _owners[ctx.backend].attention_backward(problem, out, lse, d_out, needs_d_bias)
+        kernels = kernels_of(ctx.backend, "attention")
+        d_q, d_k, d_v, d_bias = kernels.backward(problem, out, lse, d_out, needs_d_bias)
     else:
         d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)
     d_sinks = None
@@ -167,9 +164,9 @@ def row_shift_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor) -
 
 class _DirectAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: KernelBackend, problem: AttentionProblem, *differentiable: Tensor | None) -> Tensor:
-        out, lse = backend.attention_forward(problem)
-        _save(ctx, backend.name, problem, out, lse)
+    def forward(ctx: Any, backend: str, problem: AttentionProblem, *differentiable: Tensor | None) -> Tensor:
+        out, lse = kernels_of(backend, "attention").forward(problem)
+        _save(ctx, backend, problem, out, lse)
         return out
 
     @staticmethod

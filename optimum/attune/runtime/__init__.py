@@ -1,0 +1,1 @@
+"""What one call knows and keeps: the batch, caches and recorded graphs."""
