@@ -16,7 +16,7 @@ from .base import OPERATIONS, Backend, BackendError, Call, Operation
 from .cpu import CpuBackend
 from .hpu.backend import HpuBackend
 from .portable import PortableBackend
-from .reference import ReferenceBackend
+from .reference import ReferenceBackend, add_reference
 from .sdpa import SdpaBackend
 from .triton import TritonBackend
 
@@ -59,7 +59,7 @@ class _BrokenBackend(Backend):
 def declare(operation: _Declared) -> _Declared:
     """Make an operation known to the backends. Its reference becomes the `reference` backend's method."""
     OPERATIONS[operation.name] = operation
-    setattr(ReferenceBackend, operation.name, staticmethod(operation.reference))
+    add_reference(operation)
     return operation
 
 

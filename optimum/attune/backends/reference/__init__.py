@@ -1,6 +1,8 @@
 """The definition of each operation: slow, obvious, and the tests' oracle in float64."""
 
-from ..base import Backend, Call
+from typing import Any
+
+from ..base import Backend, Call, Operation
 
 
 class ReferenceBackend(Backend):
@@ -10,3 +12,12 @@ class ReferenceBackend(Backend):
 
     def priority(self, call: Call) -> int | None:
         return 0 if "transformed" in call.features else None
+
+
+def add_reference(operation: Operation) -> None:
+    reference = operation.reference
+
+    def method(self: ReferenceBackend, *tensors: Any, **options: Any) -> Any:
+        return reference(*tensors, **options)
+
+    setattr(ReferenceBackend, operation.name, method)
