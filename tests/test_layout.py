@@ -47,11 +47,26 @@ def test_no_imports_form_a_circle():
 
 
 def test_patches_know_the_registry_and_no_backend():
-    used = {it for name, found in GRAPH.items() if name.startswith("patches") for it in found if it.startswith("backends")}
+    used = {
+        it for name, found in GRAPH.items() if name.startswith("patches") for it in found if it.startswith("backends")
+    }
     assert used == {"backends.registry", "backends.devices"}
 
 
 def test_patching_reads_no_bytecode_source_or_stack():
-    readers = ("co_names", "co_consts", "co_code", "getsource", "_getframe", "inspect.stack", "currentframe", "import ast")
-    texts = {name: path.read_text(encoding="utf-8") for name, path in FILES.items() if LEVEL_OF[name.partition(".")[0]] in (2, 3, 4, 5)}
+    readers = (
+        "co_names",
+        "co_consts",
+        "co_code",
+        "getsource",
+        "_getframe",
+        "inspect.stack",
+        "currentframe",
+        "import ast",
+    )
+    texts = {
+        name: path.read_text(encoding="utf-8")
+        for name, path in FILES.items()
+        if LEVEL_OF[name.partition(".")[0]] in (2, 3, 4, 5)
+    }
     assert [(name, word) for name, text in texts.items() for word in readers if word in text] == []

@@ -1,52 +1,129 @@
-"""Every private name of torch and transformers."""
+"""Every private name of torch and transformers that the package uses.
 
+A release that lacks one fails where it is used, not on import. A name here is the library's own object, so it costs no
+Python frame and torch.compile knows it.
+"""
+
+import functools
+import importlib
 import inspect
+import operator
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
-from torch.overrides import _get_current_function_mode_stack as function_modes  # noqa: F401
-
-function_mode_count = torch._C._len_torch_function_stack
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-graph_task_id = torch._C._current_graph_task_id
-tracing_state = torch._C._get_tracing_state
-any_autocast_enabled = torch._C._is_any_autocast_enabled
-
-# Attributes of a module.
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-COMPILED_CALL = "_compiled_call_impl"
-DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
-HOOKED_FORWARD = "_old_forward"  # accelerate's
-FORWARD_BEFORE_AUTOCAST = "_original_forward"  # accelerate's
-CHECKPOINT = "_gradient_checkpointing_func"
-OWN_LOSS = "_loss_function"
-GENERATION_MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
-IMPLEMENTATION = "_attn_implementation_internal"  # of a config; the public name also sets those of its sub-configs
+from transformers import masking_utils
+from transformers.utils import output_capturing
 
 
-def global_hooks() -> list[dict[int, Any]]:
-    return [getattr(torch_module, f"_global{name}") for name in HOOKS]
+def _resolve(path: str) -> Any:
+    package, *names = path.split(".")
+    return functools.reduce(getattr, names, importlib.import_module(package))
 
 
-def has_global_hooks() -> bool:
-    return any(global_hooks())
+class _Missing:
+    """Stands for a function or a class that was not there on import."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def _found(self) -> Any:
+        try:
+            return _resolve(self.path)
+        except AttributeError:
+            package = self.path.partition(".")[0]
+            version = importlib.import_module(package).__version__
+            raise RuntimeError(f"optimum-attune needs {self.path} here, and {package} {version} lacks it") from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._found()(*args, **kwargs)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._found())
+
+
+def _private(path: str) -> Any:
+    try:
+        return _resolve(path)
+    except AttributeError:
+        return _Missing(path)
+
+
+# Modes and tracers
+DisableAutocast = _private("torch._C._DisableAutocast")
+DisableTorchDispatch = _private("torch._C._DisableTorchDispatch")
+FakeTensor = _private("torch._subclasses.FakeTensor")
+are_functorch_transforms_active = _private("torch._C._are_functorch_transforms_active")
+get_deterministic_algorithms = _private("torch._C._get_deterministic_algorithms")
+get_tracing_state = _private("torch._C._get_tracing_state")
+is_any_autocast_enabled = _private("torch._C._is_any_autocast_enabled")
+len_torch_dispatch_stack = _private("torch._C._len_torch_dispatch_stack")
+len_torch_function_stack = _private("torch._C._len_torch_function_stack")
+function_modes = _private("torch.overrides._get_current_function_mode_stack")
+
+# Autograd
+after_backward = _private("torch.autograd.Variable._execution_engine.queue_callback")
+current_graph_task_id = _private("torch._C._current_graph_task_id")
+top_saved_tensors_default_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks")
+version_of: Any = (
+    operator.attrgetter("_version") if hasattr(torch.Tensor, "_version") else _Missing("torch.Tensor._version")
+)
+
+# Kernels
+flash_attention_for_cpu = _private("torch._scaled_dot_product_flash_attention_for_cpu")
+flash_attention_for_cpu_backward = _private(
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+)
+flash_attention_forward = _private("torch.ops.aten._flash_attention_forward.default")
+is_avx512_bf16_supported = _private("torch.cpu._is_avx512_bf16_supported")
+softmax_backward_data = _private("torch._softmax_backward_data")
+
+# CUDA. A build for the CPU has none of these.
+cuda_begin_allocate_to_pool = _private("torch._C._cuda_beginAllocateCurrentThreadToPool")
+cuda_current_device = _private("torch._C._cuda_getDevice")
+cuda_current_raw_stream = _private("torch._C._cuda_getCurrentRawStream")
+cuda_end_allocate_to_pool = _private("torch._C._cuda_endAllocateToPool")
+
+
+def _is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. The level is a variable, so it is read here."""
+    return are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+is_transformed: Any = (
+    _is_transformed if hasattr(forward_ad, "_current_level") else _Missing("torch.autograd.forward_ad._current_level")
+)
+
+
+def unbacked_size(least: int) -> Any:
+    """For a fake kernel. `new_dynamic_size` would break the graph unless fullgraph is set."""
+    return _resolve("torch._library.fake_impl.allocate_size")(torch.library.get_ctx()._shape_env, min_val=least)
 
 
 def is_torchs_linear(function: object) -> bool:
     return function is torch._C._nn.linear
 
 
-def after_backward(callback: Any) -> None:
-    """From inside a backward pass, have it call this when it ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+# Modules
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+COMPILED_CALL = "_compiled_call_impl"
+DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
+IS_REPLICA = "_is_replica"
+HOOKED_FORWARD = "_old_forward"  # accelerate's
+FORWARD_BEFORE_AUTOCAST = "_original_forward"  # accelerate's
 
 
-def unbacked_size(least: int) -> Any:
-    """For a fake kernel. `new_dynamic_size` would break the graph unless fullgraph is set."""
-    from torch._library.fake_impl import allocate_size
+def global_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch_module, f"_global{name}") for name in HOOKS]
 
-    return allocate_size(torch.library.get_ctx()._shape_env, min_val=least)
+
+def is_compiled_wrapper(module: object) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+# DistributedDataParallel
+DDP_WILL_BROADCAST = "_check_sync_bufs_pre_fwd"  # Asked before each forward pass, and by a rank that has joined.
 
 
 def active_ddp() -> Any:
@@ -54,15 +131,20 @@ def active_ddp() -> Any:
     return torch.nn.parallel.DistributedDataParallel._active_ddp_module
 
 
-DDP_SYNC_POINTS = ("_check_sync_bufs_pre_fwd",)  # Asked before each forward pass, and by a rank that has joined.
-
-
-def ddp_wants_sync(ddp: Any) -> bool:
-    return ddp.require_forward_param_sync and ddp_broadcasts(ddp)
+def ddp_broadcasts(ddp: Any) -> bool:
+    return ddp.forward_sync_buffers if "forward_sync_buffers" in vars(ddp) else ddp.broadcast_buffers
 
 
 def ddp_relist_buffers(ddp: Any) -> None:
     ddp._assign_modules_buffers()
+
+
+# transformers
+CHECKPOINT = "_gradient_checkpointing_func"
+OWN_LOSS = "_loss_function"
+GENERATION_MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
+IMPLEMENTATION = "_attn_implementation_internal"  # of a config; the public name also sets those of its sub-configs
+STOCK_SPLITS_ENCODERS = "position_ids" in inspect.signature(masking_utils.create_bidirectional_mask).parameters
 
 
 def implementation_of(config: Any) -> str | None:
@@ -75,33 +157,10 @@ def default_implementation(model: Any) -> str:
 
 def collected_outputs() -> Any:
     """The names of the outputs that transformers' hooks are collecting in this call, or None."""
-    return _active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()
-
-
-from transformers.utils.output_capturing import _active_collector  # noqa: E402
+    collector = output_capturing._active_collector
+    return collector.global_var if torch.compiler.is_compiling() else collector.get()
 
 
 def checkpoints_in_forward(layer_class: type) -> bool:
     """Earlier versions of transformers checkpoint a layer in `__call__`, and so around any `forward`."""
     return layer_class.__call__ is torch.nn.Module.__call__
-
-
-def stock_splits_encoders() -> bool:
-    from transformers.masking_utils import create_bidirectional_mask
-
-    return "position_ids" in inspect.signature(create_bidirectional_mask).parameters
-
-
-no_dispatch_modes = torch._C._DisableTorchDispatch
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
-def ddp_broadcasts(ddp: Any) -> bool:
-    return ddp.forward_sync_buffers if "forward_sync_buffers" in vars(ddp) else ddp.broadcast_buffers
-
-
-def is_compiled_wrapper(module: object) -> bool:
-    return isinstance(module, torch._dynamo.OptimizedModule)

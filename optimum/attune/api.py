@@ -11,9 +11,10 @@ from .patches.constants import use_floats
 from .patches.decoding import replay_decoding
 from .patches.layers import fuse_layers
 from .patches.loss import fuse_loss
+from .patches.methods import remove_patches
 from .patches.own_models import release_own_models, tie_own_models
 from .patches.padding import skip_padding
-from .patches.patcher import Patcher, remove_patches
+from .patches.patcher import Patcher
 from .patches.report import Report
 from .patches.rwkv4 import switch_rwkv4
 from .patches.state import Options, state_of

@@ -158,7 +158,9 @@ def test_a_replaced_loss_function_runs_and_sees_stocks_logits(place, device, mon
     elif place == "instance":
         stock.loss_function = patched.loss_function = lambda logits, labels, vocab_size: of_all_logits(logits)
     else:
-        owner, name = (loss_utils, "fixed_cross_entropy") if place == "helper" else (torch.nn.functional, "cross_entropy")
+        owner, name = (
+            (loss_utils, "fixed_cross_entropy") if place == "helper" else (torch.nn.functional, "cross_entropy")
+        )
         monkeypatch.setattr(owner, name, of_all_logits)
     assert_same_step(patched, stock, batch, PADDED)
 

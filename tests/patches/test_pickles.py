@@ -68,7 +68,8 @@ def test_the_options_of_the_first_release_still_hold():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: tiny_model("llama"), lambda: tiny_model("gemma3", "eager"), lambda: build("norm_factor"), stock_model]
+    "make",
+    [lambda: tiny_model("llama"), lambda: tiny_model("gemma3", "eager"), lambda: build("norm_factor"), stock_model],
 )
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_new_pickle_names_one_function_of_ours(make):

@@ -69,7 +69,9 @@ def _mix(module, args):
 
 
 def _hook(model):
-    next(it for it in model.base_model.modules() if isinstance(it, nn.Linear) or hasattr(it, "nf")).register_forward_pre_hook(_mix)
+    next(
+        it for it in model.base_model.modules() if isinstance(it, nn.Linear) or hasattr(it, "nf")
+    ).register_forward_pre_hook(_mix)
 
 
 # Each edits a model, or returns another.

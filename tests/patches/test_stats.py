@@ -38,7 +38,9 @@ def test_models_in_one_module_count_apart():
         attune.stats("gpt2")
 
 
-@pytest.mark.parametrize("make", [*(lambda it=it: tiny_model(it) for it in ("llama", "bert", "t5", "bloom", "gemma3")), nn.ReLU])
+@pytest.mark.parametrize(
+    "make", [*(lambda it=it: tiny_model(it) for it in ("llama", "bert", "t5", "bloom", "gemma3")), nn.ReLU]
+)
 def test_the_report_has_a_line_for_each_fast_path_and_none_for_a_buffer_that_stays(make):
     entries = attune.patch(make()).entries
     assert {entry.patch for entry in entries} >= {"attention", "padding", "layers", "loss", "decoding"}
@@ -52,7 +54,10 @@ def warnings_of(function):
     return [str(it.message) for it in caught if "has no effect" in str(it.message)]
 
 
-@pytest.mark.parametrize(("family", "switch"), [("bloom", "skip_padding"), ("bloom", "fuse_layers"), ("t5", "fuse_loss"), ("bert", "graph_decoding")])
+@pytest.mark.parametrize(
+    ("family", "switch"),
+    [("bloom", "skip_padding"), ("bloom", "fuse_layers"), ("t5", "fuse_loss"), ("bert", "graph_decoding")],
+)
 def test_a_switch_that_cannot_work_warns_at_once(family, switch):
     model = tiny_model(family).train()
     (message,) = warnings_of(lambda: attune.patch(model, **{switch: True}))

@@ -113,7 +113,10 @@ def pair_loss(model, spare_statistics=False):
         with broadcasting(twin) if cause == "broadcast" else contextlib.nullcontext(lambda it: it()) as run:
             if spare_statistics and cause == "broadcast":
                 run.parameters_to_ignore.update(f"model.{name}" for name in _statistics(twin))
-            losses = [run(lambda it=it, twin=twin: loss_of(real_outputs(twin, batch_for(twin, it)))) for it in (None, "right", "left")]
+            losses = [
+                run(lambda it=it, twin=twin: loss_of(real_outputs(twin, batch_for(twin, it))))
+                for it in (None, "right", "left")
+            ]
         chosen, rejected = losses[0] + losses[1], losses[2]
         try:
             results.append(gradients_of(twin, torch.nn.functional.softplus(rejected - chosen)))

@@ -5,8 +5,8 @@ import torch
 
 from optimum import attune
 from optimum.attune import api
-from optimum.attune.patches.attention import forward as attention
 from optimum.attune.backends.triton import TritonBackend
+from optimum.attune.patches.attention import forward as attention
 from tests.sweep import models
 from tests.sweep.examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED, examine
 

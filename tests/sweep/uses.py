@@ -83,7 +83,9 @@ def packed_documents(model):
 def documents_alone(model):
     parts = batch_for(model)["input_ids"][:1].split(_DOCUMENTS, dim=1)
     positions = (torch.arange(size)[None] for size in _DOCUMENTS)
-    return torch.cat([model.eval()(input_ids=ids, position_ids=it)[0] for ids, it in zip(parts, positions, strict=True)], dim=1)
+    return torch.cat(
+        [model.eval()(input_ids=ids, position_ids=it)[0] for ids, it in zip(parts, positions, strict=True)], dim=1
+    )
 
 
 def checkpointing(model):

@@ -57,7 +57,7 @@ class Subject:
 
     def constants(self) -> dict[str, Tensor]:
         """Copies of the buffers that `patch` keeps out of the broadcast for as long as they stay unchanged."""
-        with _compat.no_dispatch_modes():
+        with _compat.DisableTorchDispatch():
             return {name: buffer.detach().clone() for name, buffer in constants_of(self.runner).items()}
 
     def broadcast_buffers(self, constants: dict[str, Tensor]) -> list[Tensor]:
@@ -66,7 +66,7 @@ class Subject:
             return []
         ignored = getattr(self.runner, "_ddp_params_and_buffers_to_ignore", ())
         buffers = {name: buffer for name, buffer in self.runner.named_buffers() if name not in ignored}
-        with _compat.no_dispatch_modes():
+        with _compat.DisableTorchDispatch():
             return [it for name, it in buffers.items() if name not in constants or not torch.equal(it, constants[name])]
 
     def state_in(self, output: Any, inputs: Inputs) -> Inputs:

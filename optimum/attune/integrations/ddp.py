@@ -86,16 +86,15 @@ def _guard_active_ddp() -> bool:
     if (ddp := _compat.active_ddp()) is not None and ddp not in _guards:
         _guards[ddp] = _Guard(ddp)
         state = state_of(ddp) or vars(ddp).setdefault(STATE, State(Options(), Counters()))
-        for name in _compat.DDP_SYNC_POINTS:
-            state.wrappers[name] = (_before_broadcast,)
-            methods.install(ddp, name)
+        state.wrappers[_compat.DDP_WILL_BROADCAST] = (_before_broadcast,)
+        methods.install(ddp, _compat.DDP_WILL_BROADCAST)
     return True
 
 
 @stored_as("before ddp's broadcast")
 @torch.compiler.disable
 def _before_broadcast(will_broadcast: Wrapper, ddp: nn.Module) -> bool:
-    if _compat.ddp_wants_sync(ddp) and ddp in _guards:
+    if ddp.require_forward_param_sync and ddp in _guards:
         _guards[ddp].check(ddp)
     return will_broadcast(ddp)
 
@@ -121,7 +120,10 @@ class _Guard:
         self._settle(ddp)
         if not self.copies:
             return
-        flags = torch.stack([_differs(ddp.module, name, copy) for name, copy in self.copies.items()]).to(torch.uint8)
+        flags = next(iter(self.copies.values())).new_ones(len(self.copies), dtype=torch.uint8)
+        for flag, (name, copy) in zip(flags, self.copies.items(), strict=True):
+            if (now := _comparable(ddp.module, name, copy)) is not None and now.device == flags.device:
+                torch.any(now != copy, out=flag.view(torch.bool))
         dist.all_reduce(flags, dist.ReduceOp.MAX, ddp.process_group)
         self.pending = list(self.copies), devices.read_later(flags)
         self.checks += 1
@@ -139,12 +141,11 @@ class _Guard:
                 _compat.ddp_relist_buffers(ddp)
 
 
-def _differs(model: nn.Module, name: str, copy: Tensor) -> Tensor:
+def _comparable(model: nn.Module, name: str, copy: Tensor) -> Tensor | None:
     path, _, attribute = name.rpartition(".")
     now = model.get_submodule(path)._buffers.get(attribute)
-    if now is None or now.device != copy.device or now.shape != copy.shape or now.element_size() != copy.element_size():
-        return copy.new_ones((), dtype=torch.bool)
-    return (_bits(now) != copy).any()
+    is_alike = now is not None and (now.device, now.shape, now.itemsize) == (copy.device, copy.shape, copy.itemsize)
+    return _bits(now) if is_alike else None  # type: ignore[arg-type]
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .state import STATE, Wrapper
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ARITHMETIC = {
     getattr(owner, name, None)
-    for owner in (torch, Tensor)
+    for owner in (torch, Tensor, operator)
     for stem in ("add", "sub", "mul", "div", "truediv")
     for name in (stem, f"{stem}_", f"__{stem}__", f"__i{stem}__")
 }
@@ -34,67 +34,78 @@ _SCALARS = "scalars"
 class Scalar(float):
     """Scales or shifts an activation as a float, where that gives the same bits. For any other use it is its tensor."""
 
+    buffers: dict[str, Any]
+    name: str
     tensor: Tensor
-    dtype: torch.dtype
+    cast: torch.dtype | None = None
+    is_spent = False  # Something has had the tensor, and may have written to it.
 
     @classmethod
-    def of(cls, value: float, dtype: torch.dtype, tensor: Tensor) -> "Scalar":
+    def of(cls, value: float, buffers: dict[str, Any], name: str) -> "Scalar":
         scalar = cls(value)
-        scalar.dtype, scalar.tensor = dtype, tensor
+        scalar.buffers, scalar.name, scalar.tensor = buffers, name, buffers[name]
         return scalar
 
+    def is_current(self) -> bool:
+        return not self.is_spent and self.buffers.get(self.name) is self.tensor
+
     def as_tensor(self) -> Tensor:
-        return self.tensor.to(self.dtype)
+        self.is_spent = True
+        return self.buffers[self.name] if self.cast is None else self.tensor.to(self.cast)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        is_first_cast = len(args) == 1 and not kwargs and self.dtype == self.tensor.dtype
-        if is_first_cast and isinstance(args[0], torch.dtype) and args[0] in _FLOATS:
-            return Scalar.of(_rounded(float.__float__(self), args[0]), args[0], self.tensor)
-        return self.as_tensor().to(*args, **kwargs)
+        is_cast = len(args) == 1 and not kwargs and isinstance(args[0], torch.dtype) and args[0] in _FLOATS
+        if not is_cast or self.cast is not None or not self.is_current():
+            return self.as_tensor().to(*args, **kwargs)
+        rounded = Scalar.of(_rounded(float.__float__(self), args[0]), self.buffers, self.name)
+        rounded.cast = args[0]
+        return rounded
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.as_tensor(), name)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _ARITHMETIC and len(args) == 2 and not kwargs and type(args[1]) is cls:
-            x, scalar, value = *args, float.__float__(args[1])
-            is_activation = type(x) is Tensor and x.ndim > 0 and x.dtype in _FLOATS and x.device == scalar.tensor.device
-            if is_activation and _same_bits(function, value, scalar.dtype, x.dtype, x.device):
-                return function(x, value)
+        if function in _ARITHMETIC and len(args) == 2 and not kwargs and {*map(type, args)} == {Tensor, cls}:
+            is_first = type(args[0]) is cls
+            x, scalar = args[::-1] if is_first else args
+            value, dtype = float.__float__(scalar), scalar.cast or scalar.tensor.dtype
+            fits = scalar.is_current() and x.ndim > 0 and x.dtype in _FLOATS and x.device == scalar.tensor.device
+            if fits and _same_bits(function, is_first, value, dtype, x.dtype, x.device):
+                return function(value, x) if is_first else function(x, value)
         args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-def _as_its_tensor(name: str) -> Callable[..., Any]:
+def _operator(name: str) -> Callable[..., Any]:
+    if name in ("__add__", "__mul__"):
+        return lambda *operands: Scalar.__torch_function__(getattr(operator, name), (), operands)
     return lambda scalar, *others: getattr(scalar.as_tensor(), name)(*others)
 
 
-def _commuted(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda scalar, other: operation(other, scalar if type(other) is Tensor else scalar.as_tensor())
-
-
-for _stem in "add sub mul truediv floordiv mod pow".split():  # noqa: SIM905
+for _stem in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     for _name in (f"__{_stem}__", f"__r{_stem}__", f"__i{_stem}__"):
-        setattr(Scalar, _name, _as_its_tensor(_name))
-for _name in "neg pos abs lt le gt ge eq ne getitem setitem".split():  # noqa: SIM905
-    setattr(Scalar, f"__{_name}__", _as_its_tensor(f"__{_name}__"))
-Scalar.__mul__, Scalar.__add__ = _commuted(operator.mul), _commuted(operator.add)  # type: ignore[method-assign]
+        setattr(Scalar, _name, _operator(_name))
+for _stem in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne", "bool", "getitem", "setitem"):
+    setattr(Scalar, f"__{_stem}__", _operator(f"__{_stem}__"))
 
 
 @functools.lru_cache(maxsize=1024)
 def _rounded(value: float, dtype: torch.dtype) -> float:
-    with _compat.no_dispatch_modes():
+    with _compat.DisableTorchDispatch():
         return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 @functools.lru_cache(maxsize=1024)
-def _same_bits(function: Any, value: float, dtype: torch.dtype, other: torch.dtype, device: torch.device) -> bool:
+def _same_bits(
+    function: Any, is_first: bool, value: float, dtype: torch.dtype, other: torch.dtype, device: torch.device
+) -> bool:
     """Try it. Devices differ: some divide by a float through its reciprocal, or round a tensor operand first."""
-    with _compat.no_dispatch_modes():
+    with _compat.DisableTorchDispatch():
         samples = torch.randn(4096, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
         operands = torch.tensor(value, dtype=dtype, device=device), value
-        return torch.equal(*(function(samples.to(device, other, copy=True), it) for it in operands))
+        pairs = ((samples.to(device, other, copy=True), it) for it in operands)
+        return torch.equal(*(function(*(pair[::-1] if is_first else pair)) for pair in pairs))
 
 
 class _Reading(NamedTuple):
@@ -118,26 +129,31 @@ def _is_scalar(tensor: Any) -> bool:
 
 @stored_as("floats")
 def _with_floats(forward: Wrapper, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or _compat.tracing_state() or is_transformed():
+    if torch.compiler.is_compiling() or _compat.get_tracing_state() or is_transformed():
         return forward(module, *args, **kwargs)
     fields, floats = vars(module), _floats_of(module)
     fields.update(floats)
     try:
-        return forward(module, *args, **kwargs)
+        return tree_map_only(Scalar, Scalar.as_tensor, forward(module, *args, **kwargs), is_leaf=_is_leaf)
     finally:
         for name in floats:
             fields.pop(name, None)
 
 
+def _is_leaf(value: object) -> bool:
+    return type(value) not in (tuple, list, dict)
+
+
 def _floats_of(module: nn.Module) -> dict[str, Scalar]:
     caches = vars(module)[STATE].caches
     earlier = caches.get(_SCALARS, {})
-    readings = caches[_SCALARS] = {name: _read(it, earlier.get(name)) for name, it in module._buffers.items()}
+    readings = caches[_SCALARS] = {name: _read(module._buffers, name, earlier.get(name)) for name in module._buffers}
     return {name: it.scalar for name, it in readings.items() if it and it.scalar is not None}
 
 
-def _read(tensor: Any, earlier: _Reading | None) -> _Reading | None:
+def _read(buffers: dict[str, Any], name: str, earlier: _Reading | None) -> _Reading | None:
     """The float is made again when the buffer's identity, storage or version changes."""
+    tensor = buffers[name]
     if not _is_scalar(tensor) or tensor.is_meta or tensor.is_inference():
         return None
     stamp: tuple[object, ...] = id(tensor), tensor.data_ptr(), _compat.version_of(tensor)
@@ -148,4 +164,4 @@ def _read(tensor: Any, earlier: _Reading | None) -> _Reading | None:
     changes = 0 if earlier is None else earlier.changes + 1
     if changes > _MOST_CHANGES or not devices.can_read(tensor):
         return _Reading(stamp, None, changes)
-    return _Reading(stamp, Scalar.of(tensor.item(), tensor.dtype, tensor), changes)
+    return _Reading(stamp, Scalar.of(tensor.item(), buffers, name), changes)

@@ -78,7 +78,7 @@ def has_hooks(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
     if (is_replaced(module, "forward") and not _is_autocast_wrapper(fields)) or _compat.HOOKED_FORWARD in fields:
         code.append(fields["forward"])
     is_compiled = fields.get(_compat.COMPILED_CALL) is not None
-    return is_compiled or _compat.has_global_hooks() or not all(home(it).startswith(harmless) for it in code)
+    return is_compiled or any(_compat.global_hooks()) or not all(home(it).startswith(harmless) for it in code)
 
 
 def mixing_reason(modules: Iterable[nn.Module], family: str) -> str | None:
@@ -98,7 +98,7 @@ def mixing_reason(modules: Iterable[nn.Module], family: str) -> str | None:
 
 def calls_are_intercepted() -> bool:
     """Whether a `TorchFunctionMode` is open, other than ours, which only count, and torch's default device."""
-    if torch.compiler.is_compiling() or not _compat.function_mode_count():
+    if torch.compiler.is_compiling() or not _compat.len_torch_function_stack():
         return False
     return not all(
         type(mode).__module__.startswith(("torch.utils._device", _OURS)) for mode in _compat.function_modes()

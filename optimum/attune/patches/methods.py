@@ -179,4 +179,22 @@ def _replicate(inner: Wrapper, module: nn.Module) -> nn.Module:
     return replica
 
 
-COPYING = {"__reduce_ex__": _reduce, DATA_PARALLEL_COPY: _replicate}  # for every module that has a `Method`
+@stored_as("scriptable")
+def _scriptable(inner: Wrapper | None, module: nn.Module) -> nn.Module:
+    """TorchScript compiles source, so it gets the stock modules, on the same tensors."""
+    twin = copy.copy(module)
+    vars(twin)["_modules"] = {
+        name: None if child is None else _scriptable(None, child) for name, child in module._modules.items()
+    }
+    remove_patches(twin)
+    return twin if inner is None else inner(twin)
+
+
+def remove_patches(module: nn.Module) -> None:
+    if (state := vars(module).pop(STATE, None)) is not None:
+        for name in state.wrappers:
+            uninstall(module, name)
+
+
+# For every module that has a `Method`.
+COPYING = {"__reduce_ex__": _reduce, DATA_PARALLEL_COPY: _replicate, "__prepare_scriptable__": _scriptable}

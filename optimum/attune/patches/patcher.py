@@ -57,7 +57,9 @@ class Patcher:
 
     def options(self, module: nn.Module) -> Options:
         """Those of this call, over the earlier ones of the module, or of the nearest patched module around it."""
-        earlier = (self.earlier_states[it].options for it in (module, *self.ancestors(module)) if it in self.earlier_states)
+        earlier = (
+            self.earlier_states[it].options for it in (module, *self.ancestors(module)) if it in self.earlier_states
+        )
         return self.asked.over(next(earlier, Options()))
 
     def earlier(self, module: nn.Module, name: str) -> Any:
@@ -132,12 +134,6 @@ class Patcher:
                 counters = self._counters_for(self.modules[entry.path])
                 if entry.applied and not counters.counts[path, None]:
                     counters.awaited[path] = 0
-
-
-def remove_patches(module: nn.Module) -> None:
-    if (state := vars(module).pop(STATE, None)) is not None:
-        for name in state.wrappers:
-            methods.uninstall(module, name)
 
 
 def _install(module: nn.Module, state: State, earlier: State | None) -> None:

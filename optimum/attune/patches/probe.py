@@ -119,7 +119,10 @@ def stand_in(module: nn.Module, children: dict[str, nn.Module] | None = None) ->
     tensors = {**module._parameters, **module._buffers, **{n: it for n, it in fields.items() if isinstance(it, Tensor)}}
     for seed, (name, tensor) in enumerate(tensors.items()):
         vars(twin)[name] = None if tensor is None else noise(*tensor.shape, seed=100 + seed).requires_grad_()
-    stubs = {name: child and Stub(seed, widths(child)) for seed, (name, child) in enumerate(module._modules.items())}
+    stubs = {
+        name: None if child is None else Stub(seed, widths(child))
+        for seed, (name, child) in enumerate(module._modules.items())
+    }
     twin._modules.update(stubs | (children or {}))
     return twin
 

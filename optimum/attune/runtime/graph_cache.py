@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from ..backends import graphs
+from . import graphs
 from .caches import KeysAndValues, State
 
 MAX_KEPT = 4

@@ -70,7 +70,12 @@ def start_up(rank):
     applied = all(entry.applied for model in (table, scalar) for entry in repair_constants(model))
     CountedWrites(table)
     output = CountedWrites(scalar)(tokens())[0]
-    return [applied, same_on_both_ranks(table.features), same_on_both_ranks(output), scalar.attention.norm_factor.item()]
+    return [
+        applied,
+        same_on_both_ranks(table.features),
+        same_on_both_ranks(output),
+        scalar.attention.norm_factor.item(),
+    ]
 
 
 def batch_norm(rank):
@@ -121,7 +126,9 @@ def wrapped_in_any_order(rank):
         (patched, with_lora, copy.deepcopy, CountedWrites),
         (with_lora, patched, functools.partial(torch.compile, backend="eager"), CountedWrites),
     ]
-    first, *others = (pair_gradients(functools.reduce(lambda it, step: step(it), order, build("bert")), seed=rank) for order in orders)
+    first, *others = (
+        pair_gradients(functools.reduce(lambda it, step: step(it), order, build("bert")), seed=rank) for order in orders
+    )
     return max((a - b).abs().max().item() for found in others for a, b in zip(found, first, strict=True))
 
 
@@ -146,7 +153,10 @@ def main(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
-    results = {scenario.__name__: scenario(rank) for scenario in (start_up, batch_norm, written_by_one_rank, wrapped_in_any_order, uneven_inputs, compiled)}
+    results = {
+        scenario.__name__: scenario(rank)
+        for scenario in (start_up, batch_norm, written_by_one_rank, wrapped_in_any_order, uneven_inputs, compiled)
+    }
     for name in NAMES:
         results[name] = {
             "repaired": error_against_manual_all_reduce(name, rank, repair_constants),

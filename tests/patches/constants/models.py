@@ -76,7 +76,9 @@ class _Caller(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model, self.unused = model, nn.Parameter(next(model.parameters()).new_zeros(1))
-        self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name, _ in model.named_parameters(remove_duplicate=False)]
+        self._ddp_params_and_buffers_to_ignore = [
+            f"model.{name}" for name, _ in model.named_parameters(remove_duplicate=False)
+        ]
 
     def forward(self, function):
         return function()

@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 from optimum import attune
 from optimum.attune.benchmarking import count_budget
-from optimum.attune.ops._layers import rms_norm
+from optimum.attune.ops._rms_norm import rms_norm
 from optimum.attune.patches.layers import attention, fuse_layers, layer, mlp, norm
 from optimum.attune.patches.patcher import Patcher
 from optimum.attune.patches.state import Options
@@ -333,7 +333,10 @@ def test_a_changed_part_stays_stock_and_is_reported(calls):
 
     stock, patched = changed(), changed()
     found = details(attune.patch(patched, "reference"))
-    assert found["model.layers.0"] == (True, "GemmaDecoderLayer: fused where backend 'reference' has them: rotary embedding")
+    assert found["model.layers.0"] == (
+        True,
+        "GemmaDecoderLayer: fused where backend 'reference' has them: rotary embedding",
+    )
     assert not found["model.layers.1"][0]
     assert "replaced or wrapped" in found["model.layers.1"][1]
     assert_matches(patched, stock, short_batch(stock))
@@ -350,7 +353,9 @@ def test_a_later_change_to_the_models_file_is_honoured(monkeypatch, calls):
     assert calls == {"glu": 2}
 
 
-@pytest.mark.parametrize(("family", "expected"), [("olmo2", {"glu": 2}), ("nanochat", {}), ("mixtral", {"rms_norm": 5, "rotary": 2})])
+@pytest.mark.parametrize(
+    ("family", "expected"), [("olmo2", {"glu": 2}), ("nanochat", {}), ("mixtral", {"rms_norm": 5, "rotary": 2})]
+)
 def test_only_the_parts_that_give_our_numbers_are_fused(family, expected, calls):
     """OLMo 2's norm rounds elsewhere than Llama's, and NanoChat's rotary embedding turns the other way."""
     stock, fused = pair(family, "cpu", "reference")
@@ -370,7 +375,12 @@ class OwnNorm(nn.Module):
 
 @pytest.mark.parametrize(
     ("change", "is_fused"),
-    [(lambda x: x, True), (lambda x: x.clamp(-50, 50), False), (torch.Tensor.detach, False), (lambda x: x + 1e-5, False)],
+    [
+        (lambda x: x, True),
+        (lambda x: x.clamp(-50, 50), False),
+        (torch.Tensor.detach, False),
+        (lambda x: x + 1e-5, False),
+    ],
     ids=["the same", "clamped", "detached", "shifted"],
 )
 def test_a_part_of_the_users_own_is_judged_by_its_numbers(change, is_fused, calls):

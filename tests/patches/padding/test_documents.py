@@ -31,7 +31,10 @@ def test_documents_stay_apart(family, device):
     bounds = torch.tensor([0, 6, 7, 10, 12, 20], dtype=torch.int32, device=device)
     calls = [{}, {"use_cache": False}, {"cu_seq_lens_q": bounds}]
     if family != "bert":
-        calls += {"attention_mask": torch.ones_like(ids)}, {"past_key_values": transformers.DynamicCache(config=patched.config)}
+        calls += (
+            {"attention_mask": torch.ones_like(ids)},
+            {"past_key_values": transformers.DynamicCache(config=patched.config)},
+        )
     for options in calls:
         assert relative_error(patched(ids, position_ids=positions, **options).logits, expected) < 1e-4, options
 
@@ -63,7 +66,9 @@ def test_a_gap_in_the_positions_means_what_it_means_to_stock(use_cache, device):
 
 
 def recurrent_or_tiny(family):
-    return stock_model() if family == "rwkv4" else model_of(family) if family in ("rwkv6", "gsa") else tiny_model(family)
+    return (
+        stock_model() if family == "rwkv4" else model_of(family) if family in ("rwkv6", "gsa") else tiny_model(family)
+    )
 
 
 @pytest.mark.parametrize("padding", [(0, 0), (2, 1)])

@@ -12,6 +12,7 @@ from torch import nn
 from optimum import attune
 from optimum.attune.patches.padding import forward
 from optimum.attune.runtime.evidence import CLEAN_PASSES
+from tests.examples.saved_models import save_model
 from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import batch_for, gradients, relative_error, tiny_model
 
@@ -111,7 +112,9 @@ READERS = {
 
 @pytest.mark.parametrize("reader", [*READERS, "a hook on the head"])
 def test_code_that_may_read_padding_gets_stocks_values(reader, device):
-    stock, patched = (model.train() for model in by_default("bert", device, "ForTokenClassification", classifier_dropout=0.0))
+    stock, patched = (
+        model.train() for model in by_default("bert", device, "ForTokenClassification", classifier_dropout=0.0)
+    )
     batch = batch_for(stock, "right")
     batch["labels"] = (batch["input_ids"] % 2).masked_fill(batch["attention_mask"] == 0, -100)
     assert_same_step(patched, stock, batch, PACKED)
@@ -179,15 +182,19 @@ def test_trainer_gives_stocks_update(padding, ignores, smoothing, shapes, tmp_pa
 
 def test_a_base_under_peft_skips_padding_for_a_trainer_that_bypasses_the_head(tmp_path):
     peft, trl, datasets = map(pytest.importorskip, ("peft", "trl", "datasets"))
-    from tests.examples.saved_models import tokenizer
-
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_model(tmp_path, "llama"), pad_token="</s>")
     model = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     stock = copy.deepcopy(model)
     attune.patch(model.base_model, skip_padding=True)
     rows = datasets.Dataset.from_list([{"input_ids": list(range(3, 3 + length))} for length in (11, 7, 3)])
-    arguments = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, save_strategy="no", report_to=[], disable_tqdm=True)
+    arguments = trl.SFTConfig(
+        tmp_path, max_steps=2, use_cpu=True, bf16=False, save_strategy="no", report_to=[], disable_tqdm=True
+    )
     with shapes_seen() as seen:
-        ours, theirs = (trl.SFTTrainer(it, arguments, train_dataset=rows, processing_class=tokenizer()).train() for it in (model, stock))
+        ours, theirs = (
+            trl.SFTTrainer(it, arguments, train_dataset=rows, processing_class=tokenizer).train()
+            for it in (model, stock)
+        )
     assert seen == PACKED
     assert ours.training_loss == pytest.approx(theirs.training_loss, rel=1e-5)
 
@@ -198,4 +205,6 @@ def test_a_pipeline_hands_out_stocks_vectors_for_padding():
     texts = ["A rather long sentence about nothing much. " * 8, "Short."]
     expected = pipeline(texts, batch_size=2, return_tensors=True)
     attune.patch(pipeline.model)
-    assert relative_error(torch.cat(pipeline(texts, batch_size=2, return_tensors=True), 1), torch.cat(expected, 1)) < 1e-5
+    assert (
+        relative_error(torch.cat(pipeline(texts, batch_size=2, return_tensors=True), 1), torch.cat(expected, 1)) < 1e-5
+    )

@@ -12,7 +12,18 @@ from optimum.attune.backends import devices
 from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import LENGTH, batch_for, relative_error
 
-from .cases import DECODERS, FAMILIES, PACKED, PADDED, WITH_TWO_READ, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
+from .cases import (
+    DECODERS,
+    FAMILIES,
+    PACKED,
+    PADDED,
+    WITH_TWO_READ,
+    assert_same_step,
+    assert_same_tokens,
+    labelled,
+    pair,
+    shapes_seen,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

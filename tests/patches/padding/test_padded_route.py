@@ -40,7 +40,9 @@ def test_a_classifier_that_pools_a_padded_position(family, device):
     batch = {**batch_for(stock, "right"), "labels": torch.tensor([0, 1, 1], device=device)}
     ids = batch.pop("input_ids")
     assert_same_step(patched, stock, {**batch, "input_ids": ids.masked_fill(ids == 0, 5)}, WITH_TWO_READ)
-    assert_same_step(patched, stock, {**batch, "inputs_embeds": stock.get_input_embeddings()(ids).detach()}, WITH_TWO_READ)
+    assert_same_step(
+        patched, stock, {**batch, "inputs_embeds": stock.get_input_embeddings()(ids).detach()}, WITH_TWO_READ
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

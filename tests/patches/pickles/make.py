@@ -16,7 +16,10 @@ from tests.patches.tiny import tiny_model
 
 IDS = torch.arange(3, 19).view(2, 8)
 MODELS = {
-    "llama": (lambda: tiny_model("llama", num_hidden_layers=1), {"backend": "portable", "skip_padding": True, "fuse_loss": True}),
+    "llama": (
+        lambda: tiny_model("llama", num_hidden_layers=1),
+        {"backend": "portable", "skip_padding": True, "fuse_loss": True},
+    ),
     "gemma": (lambda: build("gemma").eval(), {"fuse_layers": False, "skip_padding": False}),
     "bert": (lambda: build("bert").eval(), {}),
     "gpt2": (lambda: tiny_model("gpt2", n_layer=1), {"graph_decoding": False}),

@@ -92,7 +92,7 @@ def _step(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, backend: str | None, options: dict[str, Any]
 ) -> Step | None:
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
-    if torch.compiler.is_compiling() or _compat.tracing_state() or type(query) is not Tensor:
+    if torch.compiler.is_compiling() or _compat.get_tracing_state() or type(query) is not Tensor:
         return None
     if mask.built is not None or options.get("dropout"):
         return None
@@ -101,7 +101,7 @@ def _step(
     scale = options.get("scaling")
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
-    call += scale, backend, trains, _compat.any_autocast_enabled()  # type: ignore[assignment]
+    call += scale, backend, trains, _compat.is_any_autocast_enabled()  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
     step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count

@@ -29,7 +29,7 @@ def weights_are_collected() -> bool:
 
 
 def request_for(module: nn.Module, mask: object) -> Request:
-    if _compat.graph_task_id() != -1:
+    if _compat.current_graph_task_id() != -1:
         earlier = mask.request if isinstance(mask, Mask) else None
         if (earlier := earlier or _last_requests.get(module)) is not None:
             return earlier._replace(is_replay=True)

@@ -2,7 +2,7 @@
 
 from transformers import GenerationMixin, PreTrainedModel
 
-from ...backends import graphs
+from ...runtime import graphs
 from ..generation import wrap_generate
 from ..patcher import Patcher
 from .families import unsupported_reason

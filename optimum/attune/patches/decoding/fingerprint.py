@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import _compat
-from ...backends import graphs
 from ...backends.registry import all_backends, requested_name
+from ...runtime import graphs
 from ..foreign import COLLECTING, calls_are_intercepted, defining_class, has_hooks, is_stock_class
 from ..snapshot import remembered
 
@@ -25,7 +25,7 @@ _PLAIN = (nn.Parameter, Tensor)
 
 def fingerprint(model: nn.Module, device: torch.device) -> list[object] | str:
     """A text says what a replay would skip that has to happen at every token, such as a hook."""
-    if _compat.dispatch_mode_count() or calls_are_intercepted():
+    if _compat.len_torch_dispatch_stack() or calls_are_intercepted():
         return "a mode intercepts torch's operations"
     if isinstance(code := remembered(model, _examine), str):
         return code

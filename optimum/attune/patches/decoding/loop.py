@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
+from ... import _compat
 from ..._pickles import stored_as
-from ...backends import graphs
 from ...models.recurrent.outputs import CACHE
+from ...runtime import graphs
 from ...runtime.caches import KeysAndValues, State
 from ...runtime.graph_cache import GraphCache, Recording
 from ..generation import Loop, mode_of
@@ -35,7 +36,7 @@ _INPUTS = frozenset({CACHE, "state", "attention_mask", "position_ids", "inputs_e
 
 @stored_as("replayed generate")
 def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or getattr(model, "_is_replica", False):
+    if torch.compiler.is_compiling() or getattr(model, _compat.IS_REPLICA, False):
         return stock(model, *args, **kwargs)
     state = vars(model)[STATE]
     if not graphs.can_replay(model.device) or not families.has_stock_loop(model):

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ...ops._layers import fusing_backend, rotary, rotary_problem
-from ...runtime.stats import Counters
+from ...ops._fusing import fusing_backend
+from ...ops._rotary import rotary, rotary_problem
 from ..attention.forward import TRIAL, attention_forward
 from ..calls import parameters_of
 from ..configs import NAME
 from ..probe import agree, noise, probe, stand_in, widths
-from ..state import STATE, Options, State
 from .norm import plan_norm
 from .parts import Fusing, Part
 from .projection import Projection
@@ -98,7 +97,7 @@ def _turned(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, fusing: Fusing | Non
 
 @functools.cache
 def _signs(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False), _compat.no_dispatch_modes():  # It outlives whatever mode is open now.
+    with torch.inference_mode(False), _compat.DisableTorchDispatch():  # It outlives whatever mode is open now.
         return torch.tensor([-1] * (width // 2) + [1] * (width // 2), dtype=dtype, device=device)
 
 

@@ -11,7 +11,7 @@ from ... import _compat
 from ..._pickles import stored_as
 from ...backends.registry import requested_name
 from ...ops._checks import is_transformed
-from ...ops._layers import fusing_backend
+from ...ops._fusing import fusing_backend
 from ..attention.recompute import request_for, weights_are_collected
 from ..snapshot import remembered
 from ..state import STATE, Wrapper
@@ -24,7 +24,7 @@ from .parts import Fusing, may_replace
 
 def plan_of(module: nn.Module) -> Any:
     """How a module can be computed with fused operations; None if it cannot."""
-    if _compat.has_global_hooks() or not may_replace(module):
+    if any(_compat.global_hooks()) or not may_replace(module):
         return None
     return plan_norm(module) or plan_mlp(module) or plan_attention(module) or plan_layer(module)
 
@@ -32,7 +32,7 @@ def plan_of(module: nn.Module) -> Any:
 @stored_as("fused")
 def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if len(args) == 1 else None if args else kwargs.get("hidden_states")
-    if is_compiling() or not isinstance(x, Tensor) or x.is_nested or is_transformed() or _compat.tracing_state():
+    if is_compiling() or not isinstance(x, Tensor) or x.is_nested or is_transformed() or _compat.get_tracing_state():
         return forward(module, *args, **kwargs)
     state = vars(module)[STATE]
     # A checkpointed layer must save the same tensors when it runs again, after a `use_backend` block has closed.

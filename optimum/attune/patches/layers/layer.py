@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ops._layers import halves_backend
+from ...ops._fusing import layer_backend
 from ..calls import parameters_of
 from ..foreign import COLLECTING
 from ..probe import Stub, agree, noise, probe, stand_in
@@ -85,7 +85,7 @@ def _as_two_nodes(layer: LayerPlan, x: Tensor, fusing: Fusing, kwargs: dict[str,
         return None
     if any(it.shape != x.shape[2:] for it in scales) or any(it.shape != (attention.head_dim,) for it in head_scales):
         return None
-    if (backend := halves_backend(fusing.request, x, tables, [*weights, *biases, *scales, *head_scales])) is None:
+    if (backend := layer_backend(fusing.request, x, tables, [*weights, *biases, *scales, *head_scales])) is None:
         return None
 
     q, k, v, x = backend.open_layer(

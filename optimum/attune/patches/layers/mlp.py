@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import _compat
-from ...backends.reference_layers import ACTIVATIONS
 from ...ops._checks import autocast_is_on
-from ...ops._layers import fusing_backend, glu
+from ...ops._fusing import fusing_backend
+from ...ops._glu import ACTIVATIONS, glu
 from ..foreign import has_hooks
 from ..probe import agree, noise, probe, stand_in, widths
 from .parts import Fusing, may_replace
@@ -47,7 +47,7 @@ def _trained_weight(projection: Projection, x: Tensor) -> Tensor | None:
     weight, bias = weights
     if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or bias is not None:
         return None
-    if _compat.any_autocast_enabled() and autocast_is_on(x.device.type):
+    if _compat.is_any_autocast_enabled() and autocast_is_on(x.device.type):
         return weight.to(x.dtype) if torch.get_autocast_dtype(x.device.type) == x.dtype else None
     return weight if weight.dtype == x.dtype else None
 

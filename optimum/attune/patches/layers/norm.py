@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops._layers import fusing_backend, rms_norm
+from ...ops._fusing import fusing_backend
+from ...ops._rms_norm import rms_norm
 from ..probe import agree, noise, probe, stand_in
 from .parts import Fusing, Part
 

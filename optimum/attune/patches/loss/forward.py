@@ -10,7 +10,7 @@ from ..._pickles import stored_as
 from ...backends.registry import all_backends
 from ...families import family_of
 from ...families.heads import Reads, reads_of
-from ...ops._loss import linear_cross_entropy
+from ...ops._linear_cross_entropy import linear_cross_entropy
 from ..calls import by_name
 from ..foreign import SHARDING, calls_are_intercepted, has_hooks, is_stock_class
 from ..layers.projection import is_plain_linear

@@ -26,7 +26,6 @@ from ..state import STATE, State, Wrapper
 from .packed import makes_cache, run_packed
 
 EVIDENCE = "padding"
-_STOCK_SPLITS_ENCODERS = _compat.stock_splits_encoders()
 _LEAST_SHARE = 1 / 16  # of padding in the batch
 _NO_PADDING, _NO_GAIN = "the batch has no padding", "there is too little padding to gain from"
 
@@ -154,7 +153,7 @@ def _stock_splits(base: Any, inputs: dict[str, Any]) -> bool:
     """Whether transformers would begin a document wherever the positions do not count up by one."""
     if inputs.get("attention_mask") is not None or passed_cache(inputs) is not None or makes_cache(base, inputs):
         return False
-    return _STOCK_SPLITS_ENCODERS or is_causal(base.config)
+    return _compat.STOCK_SPLITS_ENCODERS or is_causal(base.config)
 
 
 def _idle_reason(base: Any, state: State, mask: Tensor) -> str | None:

@@ -31,7 +31,7 @@ def attention_forward(
     key = self.key(_mix(previous, hidden, self.time_mix_key))
     value = self.value(_mix(previous, hidden, self.time_mix_value))
     gate = self.receptance(_mix(previous, hidden, self.time_mix_receptance)).sigmoid()
-    if not torch.compiler.is_compiling() and _compat.graph_task_id() != -1:
+    if not torch.compiler.is_compiling() and _compat.current_graph_task_id() != -1:
         with use_backend(carry.backend):  # A checkpoint recomputes as its forward pass ran, whatever is open now.
             average, sums = _weighted_average(self, key, value, carry)
     else:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention_kernels import SHORT_QUERY, with_positive_scale
-from .base import Backend, Call, wrong_device
+from ..._compat import flash_attention_forward
+from ..base import SHORT_QUERY, Backend, Call, wrong_device
+from ..kernels.attention import with_positive_scale
 
 _UNSUPPORTED = ("key_mask", "cu_seqlens", "window", "softcap", "sinks", "bias", "dropout")
 _HALF = (torch.float16, torch.bfloat16)
@@ -42,7 +43,8 @@ class SdpaBackend(Backend):
         trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         if has_flash and q.shape[1] <= SHORT_QUERY and not trains:
             # Left to choose, torch takes cuDNN, and a growing cache would need a new plan for every token.
-            return _flash(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, causal, False, scale=scale)[0]
+            lengths = q.shape[1], k.shape[1]
+            return flash_attention_forward(q, k, v, None, None, *lengths, 0.0, causal, False, scale=scale)[0]
         group = q.shape[2] // k.shape[2]
         if group > 1 and not has_flash:  # Otherwise torch would fall back to a [Tq, Tk] matrix.
             k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
@@ -54,9 +56,33 @@ class SdpaBackend(Backend):
             scale=scale,
             enable_gqa=group > 1 and has_flash,
         ).transpose(1, 2)
-        if trains and not torch.compiler.is_compiling():
-            out.register_hook(_aligned)
+        if trains:
+            if torch.compiler.is_compiling():
+                return _ContiguousGradient.apply(out)
+            out.register_hook(_contiguous_gradient)
         return out
+
+
+def _contiguous_gradient(d_out: Tensor | None) -> Tensor | None:
+    """torch finds cuDNN's backward plan by q, k and v alone, and then reads `d_out` with the strides of the first call.
+
+    So all calls bring one layout: that of an output projection's gradient, which costs a model no copy.
+    """
+    if d_out is None or (d_out.is_contiguous() and not d_out.storage_offset() % 8):
+        return d_out
+    return d_out.clone(memory_format=torch.contiguous_format)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """The same under torch.compile, which takes no hook here."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        return d_out.contiguous()
 
 
 def _beats_triton(call: Call) -> bool:
@@ -77,7 +103,6 @@ def _is_hopper(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
 
 
-_flash = torch.ops.aten._flash_attention_forward.default
 _flash_by_device: dict[torch.device, bool] = {}
 
 
@@ -91,7 +116,7 @@ def _has_flash(device: torch.device) -> bool:
 
 def _aligned(x: Tensor) -> Tensor:
     """torch's kernels use 16-byte loads and 32-bit offsets without checking that the layout allows them."""
-    if x is None or torch.compiler.is_compiling():  # An unused output's gradient; or a compiler lays it out itself.
+    if torch.compiler.is_compiling():  # A compiler lays it out itself.
         return x
     batch, tokens, heads, dim = x.shape
     stride_b, stride_t, stride_h, stride_d = x.stride()

@@ -32,8 +32,8 @@ def short_batch(model, padding=None):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def halves_in(out):
-    """How many layers ran in halves on the way to `out`."""
+def two_node_layers_in(out):
+    """How many layers ran as two nodes on the way to `out`."""
     nodes = [out.grad_fn]
     for node in nodes:
         nodes += {it for it, _ in node.next_functions if it is not None and it not in nodes}
@@ -47,7 +47,7 @@ def halves_in(out):
 def test_each_family_matches_stock_in_every_gradient(family, padding, device):
     stock, patched = pair(family, device, skip_padding=True)
     outs = [real_outputs(model, short_batch(stock, padding)) for model in (patched, stock)]
-    assert halves_in(outs[0]) == 2
+    assert two_node_layers_in(outs[0]) == 2
     assert relative_error(*outs) < 1e-5
     sum(map(loss_of, outs)).backward()
     for (name, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):
@@ -66,7 +66,7 @@ def test_half_precision_is_as_accurate_as_stock(family, autocast, device):
         with torch.autocast(device.type, half, enabled=autocast):
             out = real_outputs(model, batch)
         errors.append((relative_error(out, truth), relative_error(gradients(model, loss_of(out)), true_gradients)))
-    assert halves_in(out) == 2
+    assert two_node_layers_in(out) == 2
     assert all(ours <= 2 * theirs for theirs, ours in zip(*errors, strict=True))
 
 
@@ -91,7 +91,7 @@ def test_a_layer_that_is_not_plain_runs_part_by_part(change, device):
     for model in (stock, patched):
         CHANGES[change](model.model.layers[0])
     batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
-    assert halves_in(patched(**batch).logits) == 1
+    assert two_node_layers_in(patched(**batch).logits) == 1
     assert_matches(patched, stock, batch)
 
 
@@ -108,7 +108,7 @@ def test_code_that_changes_every_part_of_a_class_still_runs(change, device, monk
     batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
     with {"mode": SquashedLinears(), "default device": device}.get(change, contextlib.nullcontext()):
         ours, theirs = (model(**batch).logits for model in (patched, stock))
-    assert halves_in(ours) == (change == "default device")
+    assert two_node_layers_in(ours) == (change == "default device")
     assert relative_error(ours, theirs) < 1e-5
     assert relative_error(gradients(patched, loss_of(ours)), gradients(stock, loss_of(theirs))) < 1e-4
 
@@ -122,7 +122,7 @@ def test_gradients_cross_a_cache_and_a_layers_output_may_be_edited(device):
 
     stock, patched = pair("llama", device)
     loss = loss_through_cache(patched)
-    assert halves_in(loss) == 3  # The first call's last half leads nowhere.
+    assert two_node_layers_in(loss) == 3  # The first call's last node leads nowhere.
     assert relative_error(gradients(patched, loss), gradients(stock, loss_through_cache(stock))) < 1e-4
 
 

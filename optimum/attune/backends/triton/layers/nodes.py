@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
-from ...observers import unobserved
+from .... import _compat
+from ...kernels.observers import unobserved
 from .operations import OPERATIONS, Gradients, Kernels, launchers, refuse_second_derivative
 
 Norm = tuple[float, bool]  # eps, and whether the scale is 1 + weight
@@ -116,14 +117,14 @@ def _projection_gradients(
 def _differentiated(gradients: Callable[..., Gradients], ctx: Any, d_results: Sequence[Tensor]) -> Gradients:
     saved = ctx.saved_tensors
     run = launchers() if unobserved(*d_results) else OPERATIONS
-    with torch._C._DisableAutocast():
+    with _compat.DisableAutocast():
         if not torch.is_grad_enabled():
             return gradients(run, ctx, saved, d_results)
         return _Last.apply(lambda: gradients(run, ctx, saved, d_results), *d_results, *saved)
 
 
 class _Last(Function):
-    """Gradients that refuse to be differentiated: most of what the halves save is outside the graph."""
+    """Gradients that refuse to be differentiated: most of what the nodes save is outside the graph."""
 
     @staticmethod
     def forward(ctx: Any, gradients: Callable[[], Gradients], *sources: Tensor | None) -> Gradients:
@@ -132,8 +133,8 @@ class _Last(Function):
     backward = staticmethod(refuse_second_derivative)  # type: ignore[assignment]
 
 
-class LayerHalves:
-    """For plain tensors of one dtype, with weights that all train. `ops._layers.halves_backend` checks that."""
+class LayerNodes:
+    """For plain tensors of one dtype, with weights that all train. `ops._fusing.layer_backend` checks that."""
 
     open_layer = staticmethod(super(Function, _Opening).apply)
     close_layer = staticmethod(super(Function, _Closing).apply)
