@@ -27,11 +27,11 @@ FILES = {".".join(it.relative_to(ROOT).with_suffix("").parts): it for it in ROOT
 def imports_of(name):
     package = ".".join(["attune", *name.split(".")[:-1]])
     for node in ast.walk(ast.parse(FILES[name].read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.level:
+        if isinstance(node, ast.ImportFrom) and 0 < node.level <= package.count(".") + 1:
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package).partition(".")[2]
             for alias in node.names:
                 places = (f"{source}.{alias.name}", f"{source}.{alias.name}.__init__", source, f"{source}.__init__")
-                yield next(it for place in places if (it := place.strip(".")) in FILES)
+                yield from [it for place in places if (it := place.strip(".")) in FILES][:1]
 
 
 GRAPH = {name: set(imports_of(name)) - {name} for name in FILES}

@@ -27,9 +27,9 @@ class _Old:
         pass
 
 
-class _Fields(tuple):
-    def __new__(cls, *fields: Any) -> "_Fields":
-        return super().__new__(cls, fields)
+class _Fields:
+    def __new__(cls, *fields: Any) -> Any:
+        return fields
 
 
 class _Bound(_Old):

@@ -96,7 +96,7 @@ class BiLstm(nn.Module):
         self.lstm = nn.LSTM(32, 1, batch_first=True, bidirectional=True)
 
     def forward(self, x):
-        return self.lstm(x)[0]
+        return self.lstm(x)[0].contiguous()
 
 
 def _roll(module, args, output):
