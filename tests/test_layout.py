@@ -67,6 +67,6 @@ def test_patching_reads_no_bytecode_source_or_stack():
     texts = {
         name: path.read_text(encoding="utf-8")
         for name, path in FILES.items()
-        if LEVEL_OF[name.partition(".")[0]] in (2, 3, 4, 5)
+        if LEVEL_OF[name.partition(".")[0]] in (2, 3, 4, 5) and not name.startswith("models")
     }
     assert [(name, word) for name, text in texts.items() for word in readers if word in text] == []

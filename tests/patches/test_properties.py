@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from optimum import attune
-from optimum.attune.patches.padding import forward
+from optimum.attune.patches.padding import reasons
 from optimum.attune.runtime.evidence import CLEAN_PASSES
 from tests.patches.padding.cases import pair
 from tests.patches.tiny import VOCABULARY, gradients, relative_error
@@ -106,7 +106,7 @@ def test_a_patched_model_equals_stock(family, loss, edit, backend, mask):
     theirs = run(stock, batch, real)
     hypothesis.assume(theirs.loss.isfinite())
     expected = gradients(stock, theirs.loss)
-    with mock.patch.object(forward, "_pays", return_value=True):
+    with mock.patch.object(reasons, "_pays", return_value=True):
         for _ in range(CLEAN_PASSES + 1):
             ours = run(patched, batch, real)
             seen = slice(None) if head else real

@@ -1,7 +1,6 @@
 """Holds each text model type of transformers, patched, against stock. Exits with 1 if one differs."""
 
 import argparse
-import os
 import platform
 import sys
 import warnings
@@ -37,7 +36,6 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # The models are on the CPU.
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     sys.exit(main())

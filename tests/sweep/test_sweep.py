@@ -1,5 +1,7 @@
 """A part of the sweep with each kind of model in it, and planted faults that it must find."""
 
+import os
+
 import pytest
 import torch
 
@@ -93,7 +95,8 @@ def test_a_constant_left_in_the_broadcast_is_found(monkeypatch):
 
 
 def test_a_wrong_fused_kernel_is_found(monkeypatch):
-    pytest.importorskip("triton")
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("needs Triton's interpreter")
     fused = TritonBackend.rms_norm
     monkeypatch.setattr(TritonBackend, "rms_norm", lambda *args, eps, **rest: fused(*args, eps=eps + 0.01, **rest))
     assert_found("mistral", "fused kernels")

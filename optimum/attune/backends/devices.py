@@ -67,4 +67,9 @@ def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
         return lambda: np.from_dlpack(tensor.cpu())
     copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
     done.record(torch.cuda.current_stream(tensor.device))
-    return lambda: done.synchronize() or copy.numpy()
+
+    def read() -> Any:
+        done.synchronize()
+        return copy.numpy()
+
+    return read

@@ -4,8 +4,11 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.models.auto import modeling_auto
+
+from .table import family_of
 
 
 class Reads(Enum):
@@ -32,8 +35,12 @@ _HEADS = {
 
 
 def is_encoder(config: Any) -> bool:
-    """Whether its family is one of masked language models."""
-    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or _is_listed_encoder(type(config))
+
+
+@torch.compiler.assume_constant_result
+def _is_listed_encoder(kind: type) -> bool:
+    return family_of(kind).encoder
 
 
 def is_causal(config: Any) -> bool:

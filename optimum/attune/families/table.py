@@ -10,6 +10,7 @@ _MODELS = "transformers.models."
 @dataclass(frozen=True)
 class Family:
     package: str = ""  # that of its files; empty for code that derives from no model of transformers
+    encoder: bool = False  # It is causal only with `is_decoder`. Masked language models need not say so.
     token_wise: bool = False  # Only attention mixes positions, so padding can be skipped.
     fuses_loss: bool = False  # Its causal LM ends in a linear head and a plain cross-entropy,
     caps_logits: bool = False  # with `final_logit_softcapping` between them.
@@ -26,6 +27,7 @@ _GEMMA2 = replace(_QWEN, caps_logits=True)
 
 FAMILIES = {
     "bert": Family(token_wise=True),
+    "bert_generation": Family(encoder=True),
     "bigbird_pegasus": Family(own_attention=("BigBirdPegasusEncoderAttention",)),
     "blt": Family(pools_padding=True),
     "ctrl": Family(tests_mask_type=True),
@@ -50,9 +52,13 @@ FAMILIES = {
 _UNKNOWN = Family(tests_mask_type=True)
 
 
+def family_of(member: object) -> Family:
+    """The row for a model, one of its parts or its config, or for the class of one."""
+    return _row(member if isinstance(member, type) else type(member))
+
+
 @functools.cache
-def family_of(kind: type) -> Family:
-    """The row for the class of a model, of one of its parts or of its config."""
+def _row(kind: type) -> Family:
     file = next((it.__module__ for it in kind.__mro__ if it.__module__.startswith(_MODELS)), None)
     if file is None:
         return _UNKNOWN

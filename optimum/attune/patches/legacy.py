@@ -1,4 +1,4 @@
-"""Opens models that the first release pickled whole. Its names stand for inert objects, and the model is patched anew."""
+"""Opens models that the first release pickled whole. Its names stand for inert objects, and `patch` runs anew."""
 
 import functools
 import sys
@@ -74,8 +74,8 @@ def register_old_names(repatch: _Repatch) -> None:
         module = sys.modules[f"{__package__}.{path}"] = ModuleType(f"{__package__}.{path}")
         vars(module).update(names, __getattr__=_any_other_name)
     for path, names in _LATER_NAMES.items():
-        if (module := sys.modules.get(f"{__package__}.{path}")) is not None:
-            vars(module).update(names)
+        if (existing := sys.modules.get(f"{__package__}.{path}")) is not None:
+            vars(existing).update(names)
 
 
 def _any_other_name(name: str) -> type:

@@ -182,7 +182,7 @@ def _replicate(inner: Wrapper, module: nn.Module) -> nn.Module:
 @stored_as("scriptable")
 def _scriptable(inner: Wrapper | None, module: nn.Module) -> nn.Module:
     """TorchScript compiles source, so it gets the stock modules, on the same tensors."""
-    twin = copy.copy(module)
+    twin: Any = copy.copy(module)
     vars(twin)["_modules"] = {
         name: None if child is None else _scriptable(None, child) for name, child in module._modules.items()
     }
@@ -197,4 +197,8 @@ def remove_patches(module: nn.Module) -> None:
 
 
 # For every module that has a `Method`.
-COPYING = {"__reduce_ex__": _reduce, DATA_PARALLEL_COPY: _replicate, "__prepare_scriptable__": _scriptable}
+COPYING: dict[str, Wrapper] = {
+    "__reduce_ex__": _reduce,
+    DATA_PARALLEL_COPY: _replicate,
+    "__prepare_scriptable__": _scriptable,
+}

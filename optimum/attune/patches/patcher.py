@@ -83,7 +83,7 @@ class Patcher:
         return was_wrapped or not methods.is_replaced(module, name)
 
     def wrap(self, module: nn.Module, wrapper: Wrapper, name: str = "forward", outermost: bool = False) -> None:
-        """Put a function that is `stored_as` a name around the method, by default inside the wrappers that are there."""
+        """Put a `stored_as` function around the method, by default inside the wrappers that are there."""
         wrappers = self.state(module).wrappers
         others = wrappers.get(name, ())
         wrappers[name] = (*others, wrapper) if outermost else (wrapper, *others)

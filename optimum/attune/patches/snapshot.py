@@ -35,7 +35,7 @@ _STAND_INS = [_Any(kind) for kind in (Tensor, Method, State)]
 
 
 class Snapshot:
-    """Of attributes, children, hooks, configs and classes, and of the files that define them. It does not hold `root`."""
+    """Of attributes, children, hooks, configs and classes, and the files that define them. It does not hold `root`."""
 
     def __init__(self, root: nn.Module, parts: Iterable[nn.Module], files: Iterable[dict[str, Any]] = ()) -> None:
         self.kind, self.fields = type(root), _copy(vars(root))

@@ -23,7 +23,7 @@ class Options(NamedTuple):
     split_documents: bool | None = None
 
     def over(self, earlier: "Options") -> "Options":
-        return Options(*(old if new is None else new for new, old in zip(self, earlier, strict=True)))
+        return earlier._replace(**{name: it for name, it in self._asdict().items() if it is not None})
 
 
 class State:

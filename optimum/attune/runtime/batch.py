@@ -19,9 +19,21 @@ class Batch:
 
     ndim = 4  # transformers passes such a mask on unread.
 
+    # What the host has read, each `[B, T]`.
+    real: np.ndarray
+    kept: np.ndarray  # the real tokens, and those padded ones that the result depends on
+    positions: np.ndarray
+    # Where a document begins after another in the same row, as indices into the rows laid end to end.
+    starts = np.empty(0, np.int64)
+
     def __init__(self, head: Any = None) -> None:
         self.head = head  # a `HeadCall`
         self.may_blind = True  # False if each sequence is known to begin with a real token
+        self.sides: dict[str, np.ndarray] = {}  # the padding that could be skipped, by where it lies in its row
+
+    def bounds(self) -> np.ndarray:
+        """Those of the rows and documents, in no order."""
+        return np.concatenate([np.arange(len(self.real) + 1) * self.real.shape[1], self.starts])
 
     def laid_out(
         self, tokens: Tensor, key_mask: Tensor | None, cu_seqlens: Tensor | None, longest: int | None = None

@@ -39,7 +39,7 @@ class Counters:
         self.counts[path, reason] += 1
         if (misses := self.awaited.get(path)) is not None:
             self.awaited[path] = misses + 1
-            if misses + 1 >= _PATIENCE and self.awaited.pop(path, None):
+            if misses + 1 >= _PATIENCE and self.awaited.pop(path, 0):
                 warn_of_no_effect(path, reason)
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from optimum import attune
 from optimum.attune.backends import registry
-from optimum.attune.patches.padding import forward
+from optimum.attune.patches.padding import reasons
 from tests.patches.tiny import batch_for, relative_error
 
 from .cases import PACKED, PADDED, assert_same_step, assert_same_tokens, labelled, pair, shapes_seen
@@ -14,7 +14,7 @@ from .cases import PACKED, PADDED, assert_same_step, assert_same_tokens, labelle
 
 @pytest.fixture
 def _packing_pays(monkeypatch):
-    monkeypatch.setattr(forward, "_pays", lambda *_: True)
+    monkeypatch.setattr(reasons, "_pays", lambda *_: True)
 
 
 class Smoothing(nn.Module):

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from optimum import attune
-from optimum.attune.patches.padding import forward
+from optimum.attune.patches.padding import reasons
 from optimum.attune.runtime.evidence import CLEAN_PASSES
 from tests.examples.saved_models import save_model
 from tests.patches.spies import host_reads_and_copies
@@ -23,7 +23,7 @@ by_default = functools.partial(pair, skip_padding=None)
 
 @pytest.fixture(autouse=True)
 def _packing_pays(monkeypatch):
-    monkeypatch.setattr(forward, "_pays", lambda *_: True)
+    monkeypatch.setattr(reasons, "_pays", lambda *_: True)
 
 
 def own_step(model, padding, masked=True):
@@ -83,7 +83,7 @@ def test_a_gradient_at_skipped_padding_warns_once_and_stops_the_skipping(wanted,
 def test_watching_costs_no_further_read(device, monkeypatch):
     _, patched = pair("llama", device)
     own_step(patched, "right")
-    monkeypatch.setattr(forward.devices, "reads_are_free", lambda tensor: False)
+    monkeypatch.setattr(reasons.devices, "reads_are_free", lambda tensor: False)
     with attune.use_backend("portable"), host_reads_and_copies() as reads:
         patched(**labelled(patched, "right")).loss.backward()
     assert reads.count == 1

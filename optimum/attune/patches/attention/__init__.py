@@ -56,7 +56,7 @@ def _config_reason(config: PreTrainedConfig) -> str | None:
 
 
 def _unsupported_reason(layer: Any) -> str | None:
-    family = family_of(type(layer))
+    family = family_of(layer)
     if type(layer).__name__ in family.block_sparse:
         return "block-sparse attention builds its mask only for eager and sdpa"
     if (reason := _config_reason(layer.config)) or _compat.implementation_of(layer.config) not in (None, "eager"):

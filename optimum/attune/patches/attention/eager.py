@@ -53,7 +53,6 @@ def default_implementation(kind: type) -> str:
     return "sdpa" if "sdpa" in found else "eager"
 
 
-@functools.cache
 def eager_functions(kind: type) -> list[Callable[..., Any]]:
     """Those of the class's file. One that is named for its sort of layer, as `vision_...`, comes first."""
     found = {
@@ -118,4 +117,4 @@ def as_eager_fills(out: Tensor, q: Tensor, k: Tensor, v: Tensor, blind: Tensor, 
         spread = torch.einsum("bthk,bthv->bhkv", k, (v - mean).detach() * (scale / k.shape[1]))
         first_order = torch.einsum("bthk,bhkv->bthv", q, spread.repeat_interleave(groups, 1))
         filling = filling + (first_order - first_order.detach())
-    return torch.where(blind, filling.to(out.dtype), out)
+    return torch.where(blind, filling.to(out.dtype), out).contiguous()

@@ -34,7 +34,7 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take `[B, H, T, D]` inputs; return `[B, T, H, Dv]`, and the weights if they were asked for."""
-    state = getattr(module, STATE, None)
+    state: Any = getattr(module, STATE, None)
     stock = None if state is None else state.settings.get(STOCK)
     is_patched = stock is not None
     backend, stock = (state.options.backend, stock) if is_patched else _without_state(module)

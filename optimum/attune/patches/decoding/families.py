@@ -28,7 +28,7 @@ def unsupported_reason(model: Any) -> str | None:
     if is_recurrent(model):
         return None
     config = model.config
-    masks = family_of(type(config)).step_masks
+    masks = family_of(config).step_masks
     if masks is None or config.get_text_config() is not config:
         return "its decoding step is not known to be the same at every token"
     if implementation(model) != NAME:

@@ -6,10 +6,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...families import family_of
 from ..patcher import REPLACED, Patcher
+from .attention import AttentionPlan
 from .forward import fused_forward, gelu_forward, plan_of
 from .layer import LayerPlan
-from .mlp import activation_of
+from .mlp import MlpPlan, activation_of
+from .norm import NormPlan
 
+_LABELS = {NormPlan: "norms", MlpPlan: "gated activation", AttentionPlan: "rotary embedding", LayerPlan: ""}
 _OFF = "fuse_layers is off"
 _UNKNOWN = "none of its parts gives the numbers of a fused operation"
 
@@ -23,14 +26,14 @@ def fuse_layers(patcher: Patcher) -> None:
             continue
         if (plan := plan_of(module)) is not None:
             patcher.wrap(module, fused_forward)
-            fused[module] = plan.label
+            fused[module] = _LABELS[type(plan)]
         elif type(module) is NewGELUActivation and _in_verified_family(patcher, module) and activation_of(module):
             patcher.wrap(module, gelu_forward)
             fused[module] = "activation"
 
     for layer in (it for it in modules if isinstance(it, GradientCheckpointingLayer)):
         options = patcher.options(layer)
-        labels = sorted({fused[part] for part in layer.modules() if part in fused} - {LayerPlan.label})
+        labels = sorted({fused[part] for part in layer.modules() if part in fused} - {""})
         if not labels:
             reason = _OFF if options.fuse_layers is False else _UNKNOWN if patcher.can_wrap(layer) else REPLACED
             patcher.report("layers", layer, False, reason)
@@ -52,4 +55,4 @@ def _is_our_own(patcher: Patcher, module: nn.Module) -> bool:
 
 def _in_verified_family(patcher: Patcher, module: nn.Module) -> bool:
     """One operation rounds otherwise than eight, and a model that gains nothing else keeps its bits."""
-    return any(family_of(type(it)).token_wise for it in patcher.ancestors(module))
+    return any(family_of(it).token_wise for it in patcher.ancestors(module))

@@ -38,8 +38,6 @@ class AttentionPlan(NamedTuple):
     options: dict[str, Any]  # for the attention interface
     habits: _Habits
 
-    label = "rotary embedding"  # type: ignore[misc]
-
     def takes(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         tables = kwargs.get("position_embeddings")
         if x.ndim != 3 or type(tables) is not tuple or len(tables) != 2 or "attention_mask" not in kwargs:
@@ -62,7 +60,8 @@ class AttentionPlan(NamedTuple):
         q, k, v = heads[0].view(shape), heads[1].view(shape), heads[2].view(shape)
         if self.head_norms:
             q, k = self.head_norms[0](q, fusing), self.head_norms[1](k, fusing)
-        q, k = _turned(q.transpose(1, 2), k.transpose(1, 2), *kwargs["position_embeddings"], fusing)
+        cos, sin = kwargs["position_embeddings"]
+        q, k = _turned(q.transpose(1, 2), k.transpose(1, 2), cos, sin, fusing)
         out, weights = self.attend(attention, q, k, v.transpose(1, 2), kwargs)
         return self.output(out.reshape(*x.shape[:2], -1)), weights
 
@@ -165,7 +164,7 @@ def _recognised(attention: Any) -> _Habits | None:
 
         return agree(lambda x: twin.forward(x, **kwargs)[0], ours, twin, x)
 
-    twin.forward(x, **common, position_embeddings=(noise(2, 3, twin.head_dim),) * 2)
+    _, _ = twin.forward(x, **common, position_embeddings=(noise(2, 3, twin.head_dim),) * 2)
     habits = _Habits(cache_name, "kwargs" in cache.keywords, turns_part=False)
     if cache.keywords - {"kwargs"} or cache.layer_idx is not twin.layer_idx or not tried(twin.head_dim, habits):
         return None

@@ -32,8 +32,6 @@ class LayerPlan(NamedTuple):
     after_mlp: Part | None
     keywords: frozenset[str]  # those that it names, and hands to its attention
 
-    label = "residual"  # type: ignore[misc]
-
     def takes(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         return kwargs.keys() >= self.keywords
 

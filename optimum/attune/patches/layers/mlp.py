@@ -26,10 +26,8 @@ class MlpPlan(NamedTuple):
     act: Any
     activation: str
 
-    label = "gated activation"  # type: ignore[misc]
-
     def run(self, mlp: Any, x: Tensor, fusing: Fusing | None) -> Tensor:
-        gate, up = self.gate(x), self.up and self.up(x)
+        gate, up = self.gate(x), None if self.up is None else self.up(x)
         backend = fusing and fusing_backend("glu", fusing.request, gate, gate if up is None else up)
         if not backend or (up is not None and (up.dtype != gate.dtype or up.shape != gate.shape)):
             if up is None:

@@ -15,8 +15,6 @@ class NormPlan(NamedTuple):
     eps: float
     unit_offset: bool
 
-    label = "norms"  # type: ignore[misc]
-
     def run(self, norm: Any, x: Tensor, fusing: Fusing | None) -> Tensor:
         swaps = x.ndim == 4 and not x.is_contiguous()  # Gemma 3 norms its heads after it has put them first.
         if fusing and (found := self.fused(norm, x.transpose(1, 2) if swaps else x, None, fusing)):

@@ -26,7 +26,7 @@ _HEAD_IS_RUNNING = "loss"
 def class_reason(model: Any) -> str | None:
     if not is_stock_class(type(model)):
         return "its class's forward is not transformers' own"
-    if not family_of(type(model)).fuses_loss or reads_of(model) is not Reads.NEXT_TOKENS:
+    if not family_of(model).fuses_loss or reads_of(model) is not Reads.NEXT_TOKENS:
         return "its forward is not known to end in a linear head and a plain cross-entropy"
     return None
 

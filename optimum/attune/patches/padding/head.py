@@ -39,7 +39,7 @@ def outside_base(head: Any) -> list[nn.Module]:
 def has_stock_loss(head: Any) -> bool:
     if _compat.OWN_LOSS in vars(head) or type(head).loss_function is not PreTrainedModel.loss_function:
         return False
-    function = loss_utils.LOSS_MAPPING.get(getattr(head, "loss_type", None), loss_utils.LOSS_MAPPING["ForCausalLM"])
+    function = loss_utils.LOSS_MAPPING.get(getattr(head, "loss_type", ""), loss_utils.LOSS_MAPPING["ForCausalLM"])
     if reads_of(head) is Reads.NEXT_TOKENS and function is not loss_utils.ForCausalLMLoss:
         return False
     return all(map(is_library_code, (function, nn.functional.cross_entropy))) and is_stock_file(vars(loss_utils))
@@ -61,4 +61,4 @@ def _examine(head: Any) -> tuple[Reads | None, str | None]:
     reads = reads_of(head)
     if has_hooks(head, PASSIVE):
         return reads, f"{type(head).__name__} has a hook or a replaced forward"
-    return reads, mixing_reason(outside_base(head), family_of(type(head)).package)
+    return reads, mixing_reason(outside_base(head), family_of(head).package)

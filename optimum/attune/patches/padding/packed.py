@@ -13,28 +13,17 @@ from ..calls import parameters_of
 from ..state import Wrapper
 
 
-def run_packed(
-    forward: Wrapper,
-    base: Any,
-    inputs: dict[str, Any],
-    batch: Batch,
-    real: np.ndarray,
-    kept: np.ndarray,
-    positions: np.ndarray | None,
-    starts: np.ndarray,
-    evidence: Evidence,
-    sides: Any,
-) -> Any:
-    """`inputs` is consumed. The tokens that are `kept` and not `real` ask, and are not attended to."""
+def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch, evidence: Evidence) -> Any:
+    """`inputs` is consumed. A padded token that is kept is a query, and no key."""
     embeddings = inputs.pop("inputs_embeds", None)
     if (ids := inputs.pop("input_ids", None)) is not None:
         # Before packing, because hooks here are common, and NEFTune's scales its noise by the padded length.
         embeddings = base.get_input_embeddings()(ids)
     (rows, length), device = embeddings.shape[:2], embeddings.device
-    index = np.flatnonzero(kept)
-    bounds = np.searchsorted(index, np.concatenate([np.arange(rows + 1) * length, starts]))
-    numbers = np.tile(np.arange(length), rows) if positions is None else positions.ravel()
-    is_key = real.ravel()[index]
+    index = np.flatnonzero(batch.kept)
+    bounds = np.searchsorted(index, batch.bounds())
+    numbers = np.tile(np.arange(length), rows) if batch.positions is None else batch.positions.ravel()
+    is_key = batch.real.ravel()[index]
     extra = _follows_last_position(base.config) and numbers[index].max() < numbers.max()
     if extra:  # One padded token comes along, as a sequence of its own.
         index, is_key, bounds = (
@@ -60,7 +49,7 @@ def run_packed(
     outputs = forward(base, **{**inputs, "return_dict": True})
 
     def unpacked(x: torch.Tensor) -> torch.Tensor:
-        evidence.watch(x := packing.unpack(x), sides, was_skipped=True)
+        evidence.watch(x := packing.unpack(x), batch.sides, was_skipped=True)
         return x
 
     last = outputs.last_hidden_state

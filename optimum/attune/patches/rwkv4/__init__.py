@@ -24,7 +24,7 @@ _FORWARDS: dict[type, Callable[..., Any]] = {
     stock.RwkvFeedForward: layers.feed_forward_forward,
     stock.RwkvForCausalLM: causal_lm.causal_lm_forward,
 }
-_GENERATION = {
+_GENERATION: dict[str, Wrapper] = {
     "_expand_inputs_for_generation": causal_lm.expand_inputs,
     "_get_logits_processor": causal_lm.logits_processors,
     "_reorder_cache": causal_lm.reorder_state,

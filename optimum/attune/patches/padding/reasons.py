@@ -1,0 +1,125 @@
+"""Why a model, or one call of it, keeps its padding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...backends import devices
+from ...backends.registry import name_if_any, requested_name
+from ...families import family_of
+from ...families.heads import is_encoder
+from ...runtime.batch import Batch, has_holes
+from ...runtime.evidence import Evidence
+from ..attention.forward import STOCK
+from ..calls import is_table, passed_cache
+from ..configs import NAME, implementation
+from ..foreign import PASSIVE, has_hooks, is_library_code, is_stock_class, mixing_reason
+from ..snapshot import remembered
+from ..state import State
+from .packed import makes_cache
+
+STATIC = "shapes must stay static"
+OFF = "skip_padding is off"
+_FOREIGN, _NO_GAIN = "its forward is not transformers' own", "there is too little padding to gain from"
+_LEAST_SHARE = 1 / 16  # of padding in the batch
+
+
+def model_reason(base: Any) -> str | None:
+    """Why this model can skip no padding, whatever the call."""
+    if not family_of(base).token_wise:
+        return "not of a family that is verified to skip padding"
+    return mask_reason(base) or (None if is_stock_class(type(base)) else _FOREIGN)
+
+
+def mask_reason(base: Any) -> str | None:
+    """Why it cannot be given a `Batch` for its mask."""
+    fields = vars(base.config)  # Looking up a field that a config lacks is slow.
+    if implementation(base) != NAME:
+        return "its attention is not patched"
+    if fields.get("use_bidirectional_attention") or fields.get("is_causal") is False:
+        return "a decoder with bidirectional attention is not verified"
+    if fields.get("add_cross_attention") or (fields.get("is_decoder") and is_encoder(base.config)):
+        return "cross-attention, and an encoder as a decoder, are not verified"
+    return None if _has_stock_forward(type(base)) else _FOREIGN
+
+
+@torch.compiler.assume_constant_result
+def _has_stock_forward(kind: Any) -> bool:
+    return is_library_code(kind.forward)
+
+
+def idle_reason(base: Any, state: State, mask: Tensor) -> str | None:
+    """Why the call keeps its padding whatever its mask holds."""
+    if state.options.skip_padding is False:
+        return OFF
+    if torch.compiler.is_compiling():
+        return STATIC
+    return None if state.options.skip_padding or _pays(base.config, mask, mask.numel() - 1) else _NO_GAIN
+
+
+def _pays(config: Any, tokens: Tensor, skipped: int) -> bool:
+    rows, length = tokens.shape[:2]
+    return skipped >= rows * length * _LEAST_SHARE and skipped * config.hidden_size**2 >= devices.packing_cost(tokens)
+
+
+def packing_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch) -> str | None:
+    """Why the layers need the padded shape, or would gain nothing without it."""
+    real, kept = batch.real, batch.kept
+    config, (rows, length), wanted = base.config, real.shape, state.options.skip_padding
+    skipped = kept.size - int(np.count_nonzero(kept))
+    if wanted is False:
+        return OFF
+    if np.count_nonzero(kept & ~real) > rows or not skipped or not real.any():
+        return "the head reads the padding" if real.any() else "the batch has no real token"
+    if not wanted and not _pays(config, tokens, skipped):
+        return _NO_GAIN
+    if not devices.skips_padding(tokens.device):
+        return STATIC
+    if passed_cache(inputs) is not None or inputs.get("output_attentions", config.output_attentions):
+        return "the call fills a cache that it was given, or returns attention weights"
+    if base.training and base.gradient_checkpointing and makes_cache(base, inputs):
+        return "a checkpointed model is asked for a cache"  # Whether one comes back depends on transformers' version.
+    token_types = inputs.get("token_type_ids")
+    if (token_types is not None and not is_table(token_types, rows, length)) or config.chunk_size_feed_forward:
+        return "its token types or its feed-forward chunks need the batch's shape"
+    if (getattr(config, "sliding_window", None) or length) < length and has_holes(kept):
+        return "a sliding window counts the padding inside a row"
+    if state.settings.get(STOCK) == "eager" and (kept & ~real).any():
+        return "the head reads a padded position, to which eager attention shows all the others"
+    if not _takes_packed_rows(base, state, tokens):
+        return "the backend that was asked for takes no packed rows"
+    return remembered(base, _examine, _inside)
+
+
+def reader_reason(base: Any, state: State, inputs: dict[str, Any], batch: Batch, evidence: Evidence) -> str | None:
+    """Why something may read the positions that would be skipped."""
+    if evidence.has_failed:
+        return evidence.doubt(batch.sides)
+    if state.options.skip_padding:
+        return None
+    if inputs.get("output_hidden_states", base.config.output_hidden_states):
+        return "the call returns every layer's output"
+    head = batch.head
+    is_known = head is not None and not head.doubt and not head.leaves_scoring_to_caller()
+    return None if is_known and not has_hooks(base, PASSIVE) else evidence.doubt(batch.sides)
+
+
+def _inside(base: Any) -> list[nn.Module]:
+    """The token embedding is exempt: it runs before packing."""
+    exempt = set(base.get_input_embeddings().modules())
+    return [module for module in base.modules() if module is not base and module not in exempt]
+
+
+def _examine(base: Any) -> str | None:
+    return model_reason(base) or mixing_reason(_inside(base), family_of(base).package)
+
+
+def _takes_packed_rows(base: Any, state: State, tokens: Tensor) -> bool:
+    """A backend that is asked for by name runs or raises."""
+    if (name := requested_name(state.options.backend)) is None:
+        return True
+    config = base.config
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return name_if_any(("attention", tokens.device, base.dtype, dim, dim), ("cu_seqlens",), name) is not None
