@@ -183,7 +183,7 @@ def _replicate(inner: Wrapper, module: nn.Module) -> nn.Module:
 def _scriptable(inner: Wrapper | None, module: nn.Module) -> nn.Module:
     """TorchScript compiles source, so it gets the stock modules, on the same tensors."""
     twin: Any = copy.copy(module)
-    vars(twin)["_modules"] = {
+    twin._modules = {
         name: None if child is None else _scriptable(None, child) for name, child in module._modules.items()
     }
     remove_patches(twin)

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from ... import _compat
 from ..._pickles import stored_as
-from ...families.heads import Reads, is_causal, is_encoder
+from ...families.heads import Reads, is_causal
 from ...runtime.batch import KEYWORD, Batch, boundaries, boundaries_at, can_read, read_together, restarts, starts_of
 from ...runtime.evidence import Evidence, sides_of
 from ..calls import by_name, is_one_token, is_table, passed_cache, whole_sequences
@@ -103,7 +103,7 @@ def _read(
     batch.real = np.ones(shape, bool) if real is None else real.astype(bool)
     batch.may_blind = not batch.real[:, 0].all()
     batch.kept = batch.real.copy() if head is None or mask is None else batch.real | head.positions(shape, selected)
-    if getattr(base, "pooler", None) is not None or (head is None and is_encoder(base.config)):
+    if getattr(base, "pooler", None) is not None or (head is None and not is_causal(base.config)):
         batch.kept[:, 0] = True
     if positions is not None and _stock_splits(base, inputs):
         batch.starts = starts_of(np.diff(batch.positions) != 1)
