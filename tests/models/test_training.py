@@ -61,10 +61,9 @@ def test_patch_ties_one_model_to_a_backend_and_reports_each_layer(name, counting
     attune.patch(model, backend="counting")
     report = attune.patch(model)
     operation, path = {"rwkv6": ("wkv6", "rwkv.blocks.{}.attention"), "gsa": ("gsa", "model.layers.{}.attn")}[name]
-    assert [(it.patch, it.path, it.applied) for it in report.entries] == [
-        (operation, path.format(index), True) for index in range(2)
-    ]
-    assert all("backend 'counting'" in entry.detail for entry in report.entries)
+    entries = [it for it in report.entries if it.applied and it.patch not in ("decoding", "padding")]
+    assert [(it.patch, it.path) for it in entries] == [(operation, path.format(index)) for index in range(2)]
+    assert all("backend 'counting'" in entry.detail for entry in entries)
     with attune.use_backend("reference"):
         model(ids), other(ids), copy.deepcopy(model)(ids)
     assert counting.calls == 4

@@ -11,6 +11,7 @@ import transformers
 from transformers.loss import loss_utils
 
 from optimum import attune
+from optimum.attune.patches.padding import reasons
 from tests.patches.padding.cases import PACKED, PADDED, assert_same_step, labelled, pair
 from tests.patches.rwkv4.tiny import stock_model
 from tests.patches.spies import attention_calls
@@ -145,7 +146,8 @@ def test_a_shallow_copy_runs_on_its_own_children(device):
 
 @pytest.mark.parametrize("place", ["mapping", "helper", "torch", "instance"])
 def test_a_replaced_loss_function_runs_and_sees_stocks_logits(place, device, monkeypatch):
-    stock, patched = pair("llama", device, skip_padding=None, hidden_size=1024, num_hidden_layers=1)
+    stock, patched = pair("llama", device, skip_padding=None)
+    monkeypatch.setattr(reasons, "_pays", lambda *_: True)
     attune.patch(patched, fuse_loss=True)
     batch = labelled(stock, "right")
     assert_same_step(patched, stock, batch, PACKED)

@@ -1,5 +1,6 @@
 """The few facts about devices that code outside the backends needs."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,11 @@ from .hpu import bridge
 def reads_are_free(tensor: torch.Tensor) -> bool:
     """Whether Python can look at the tensor's values without waiting for a device."""
     return tensor.is_cpu
+
+
+def host_bytes(tensor: torch.Tensor) -> bytes | None:
+    """The memory of a contiguous tensor, if it lies on the host."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.is_cpu else None
 
 
 def can_read(tensor: torch.Tensor) -> bool:

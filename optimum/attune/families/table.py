@@ -18,6 +18,7 @@ class Family:
     tests_mask_type: bool = False  # It asks whether its mask is a tensor.
     own_attention: tuple[str, ...] = ()  # classes that look as if they called the attention interface, and do not
     block_sparse: tuple[str, ...] = ()  # classes that build their mask only for eager and sdpa
+    keeps_bits: bool = False  # Its patch promises stock's bits, so no part is fused.
     pools_padding: bool = False  # Real positions read padded ones.
 
 
@@ -48,6 +49,7 @@ FAMILIES = {
     "qwen3": _QWEN,
     "siglip2": Family(own_attention=("Siglip2MultiheadAttentionPoolingHead",)),
     "weathernext2": Family(tests_mask_type=True),
+    "xlstm": Family(keeps_bits=True),
 }
 _UNKNOWN = Family(tests_mask_type=True)
 

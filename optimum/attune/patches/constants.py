@@ -3,7 +3,6 @@
 At any other time it is the buffer that it always was.
 """
 
-import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -156,9 +155,8 @@ def _read(buffers: dict[str, Any], name: str, earlier: _Reading | None) -> _Read
     tensor = buffers[name]
     if not _is_scalar(tensor) or tensor.is_meta or tensor.is_inference():
         return None
-    stamp: tuple[object, ...] = id(tensor), tensor.data_ptr(), _compat.version_of(tensor)
-    if devices.reads_are_free(tensor):  # Then even a write through `.data` shows.
-        stamp += (ctypes.string_at(tensor.data_ptr(), tensor.element_size()),)
+    # In the host's memory even a write through `.data` shows.
+    stamp = id(tensor), tensor.data_ptr(), _compat.version_of(tensor), devices.host_bytes(tensor)
     if earlier is not None and earlier.stamp == stamp and earlier.scalar is not None:
         return earlier._replace(changes=0) if earlier.changes else earlier
     changes = 0 if earlier is None else earlier.changes + 1

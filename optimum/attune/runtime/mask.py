@@ -54,6 +54,7 @@ class Mask:
         self.may_blind = may_blind and key_mask is not None  # False if each query is known to see some key
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
+        self.plans: dict[Any, Any] | None = None  # its batch's
         self.step: Any = None  # how the last layer ran its attention, for the next one
 
     def as_tensor(self, for_writing: bool = False) -> Tensor:

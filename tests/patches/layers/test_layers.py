@@ -42,7 +42,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(layer, "_as_two_nodes", lambda *arguments: None)
 
     def counted(operation, *args, **kwargs):
-        counts.update([operation.__name__] * (threading.current_thread() is threading.main_thread()))  # not in trials
+        counts.update([operation.__name__] * ("ThreadPool" not in threading.current_thread().name))  # not in trials
         return operation(*args, **kwargs)
 
     for module, name in ((norm, "rms_norm"), (mlp, "glu"), (attention, "rotary")):
@@ -100,7 +100,7 @@ def test_half_precision_is_as_accurate_as_stock(family, autocast, device, kernel
     half = torch.bfloat16 if device.type == "cuda" else torch.float16
     models = pair(family, device, kernels)
     exact = copy.deepcopy(models[0]).to(torch.float32 if autocast else half).double()
-    batch = short_batch(exact)
+    batch = batch_for(exact, None) if device.type == "cuda" else short_batch(exact)
     truth = real_outputs(exact, batch)
     true_gradients = gradients(exact, loss_of(truth))
     errors = []

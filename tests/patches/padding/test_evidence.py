@@ -120,7 +120,7 @@ def test_code_that_may_read_padding_gets_stocks_values(reader, device):
     assert_same_step(patched, stock, batch, PACKED)
     for model in (stock, patched):
         if reader == "a hook on the head":
-            model.register_forward_hook(lambda module, args, out: type(out)(loss=out.logits.sum(), logits=out.logits))
+            model.register_forward_hook(lambda module, args, out: type(out)(loss=out.logits.mean(), logits=out.logits))
         else:
             READERS[reader](model)
     with torch.no_grad():

@@ -81,6 +81,7 @@ def _from_batch(
         yields_to_layer=rule.causal and window is None and key_mask is None and cu_seqlens is None,
         may_blind=batch.may_blind or window is not None,
     )
+    mask.plans = batch.plans
     return mask.on(device)
 
 

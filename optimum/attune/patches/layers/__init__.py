@@ -20,7 +20,7 @@ _UNKNOWN = "none of its parts gives the numbers of a fused operation"
 def fuse_layers(patcher: Patcher) -> None:
     """Parts are wrapped as well as their layer, which calls those that have hooks as modules."""
     fused: dict[nn.Module, str] = {}
-    modules = [it for it in patcher.modules.values() if not _is_our_own(patcher, it)]
+    modules = [it for it in patcher.modules.values() if not _is_our_own(patcher, it) and not family_of(it).keeps_bits]
     for module in modules:
         if patcher.options(module).fuse_layers is False or not patcher.can_wrap(module):
             continue

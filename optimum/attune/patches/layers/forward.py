@@ -12,6 +12,7 @@ from ..._pickles import stored_as
 from ...backends.registry import requested_name
 from ...ops._checks import is_transformed
 from ...ops._fusing import fusing_backend
+from ...runtime.mask import Mask
 from ..attention.recompute import request_for, weights_are_collected
 from ..snapshot import remembered
 from ..state import STATE, Wrapper
@@ -34,15 +35,19 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     x = args[0] if len(args) == 1 else None if args else kwargs.get("hidden_states")
     if is_compiling() or not isinstance(x, Tensor) or x.is_nested or is_transformed() or _compat.get_tracing_state():
         return forward(module, *args, **kwargs)
-    state = vars(module)[STATE]
+    state, mask = vars(module)[STATE], kwargs.get("attention_mask")
     # A checkpointed layer must save the same tensors when it runs again, after a `use_backend` block has closed.
-    request = request_for(module, kwargs.get("attention_mask")) if module.training or torch.is_grad_enabled() else None
+    request = request_for(module, mask) if module.training or torch.is_grad_enabled() else None
     name = state.options.backend or (requested_name() if request is None else request.backend)
     fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name)
     if not fusing and not kwargs:
         return forward(module, *args)  # A norm or an MLP has nothing to gain.
 
-    plan = remembered(module, plan_of)
+    plans = mask.plans if type(mask) is Mask else None
+    if plans is None or (plan := plans.get(module)) is None:
+        plan = remembered(module, plan_of)
+        if plans is not None:
+            plans[module] = plan
     others = {name: it for name, it in kwargs.items() if name != "hidden_states"} if not args else kwargs
     takes_keywords = type(plan) in (LayerPlan, AttentionPlan)
     if plan is None or not (plan.takes(x, others) if takes_keywords else not others):

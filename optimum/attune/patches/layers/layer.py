@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ...ops._fusing import layer_backend
 from ..calls import parameters_of
-from ..foreign import COLLECTING
+from ..foreign import COLLECTING, calls_are_intercepted
 from ..probe import Stub, agree, noise, probe, stand_in
 from .attention import plan_attention
 from .mlp import plan_mlp
 from .norm import add_and_norm, plan_norm
-from .parts import Fusing, Part
+from .parts import Fusing, Part, parameter
 
 # What comes before the attention and after it, then before the MLP and after it.
 _WIRINGS = (
@@ -61,7 +61,7 @@ class LayerPlan(NamedTuple):
 def _as_two_nodes(layer: LayerPlan, x: Tensor, fusing: Fusing, kwargs: dict[str, Any]) -> Tensor | None:
     """A training layer as one autograd node on each side of its attention, or None if it has to run part by part."""
     attention, mlp, tables = layer.attention.plan, layer.mlp.plan, kwargs["position_embeddings"]
-    if mlp is None or mlp.up is None or len(attention.inputs) != 3 or not x.numel():
+    if mlp is None or mlp.up is None or len(attention.inputs) != 3 or not x.numel() or calls_are_intercepted():
         return None
     if tables[0].shape not in ((1, x.shape[1], attention.head_dim), (*x.shape[:2], attention.head_dim)):
         return None
@@ -77,7 +77,7 @@ def _as_two_nodes(layer: LayerPlan, x: Tensor, fusing: Fusing, kwargs: dict[str,
     weights, biases = zip(*found, strict=True)
     if [it is None for it in biases] not in ([True] * 7, [False] * 3 + [True] * 4):
         return None
-    scales, head_scales = ([it.module.weight for it in group] for group in (norms, attention.head_norms))  # type: ignore[union-attr]
+    scales, head_scales = ([parameter(it.module, "weight") for it in group] for group in (norms, attention.head_norms))  # type: ignore[union-attr]
     # The kernels would read past a tensor where torch would raise or broadcast.
     if weights[4].shape != weights[5].shape or weights[3].shape[0] != x.shape[2]:
         return None

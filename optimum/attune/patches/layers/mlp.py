@@ -10,7 +10,7 @@ from ... import _compat
 from ...ops._checks import autocast_is_on
 from ...ops._fusing import fusing_backend
 from ...ops._glu import ACTIVATIONS, glu
-from ..foreign import has_hooks
+from ..foreign import calls_are_intercepted, has_hooks
 from ..probe import agree, noise, probe, stand_in, widths
 from .parts import Fusing, may_replace
 from .projection import Projection
@@ -40,7 +40,7 @@ class MlpPlan(NamedTuple):
 
 def _trained_weight(projection: Projection, x: Tensor) -> Tensor | None:
     """The weight in the dtype of `x`, if it trains and the projection does nothing but multiply by it in that dtype."""
-    if not torch.is_grad_enabled() or (weights := projection.weights()) is None:
+    if not torch.is_grad_enabled() or calls_are_intercepted() or (weights := projection.weights()) is None:
         return None
     weight, bias = weights
     if type(weight) not in (nn.Parameter, Tensor) or not weight.requires_grad or bias is not None:

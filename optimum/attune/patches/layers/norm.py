@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops._fusing import fusing_backend
 from ...ops._rms_norm import rms_norm
 from ..probe import agree, noise, probe, stand_in
-from .parts import Fusing, Part
+from .parts import Fusing, Part, parameter
 
 
 class NormPlan(NamedTuple):
@@ -22,7 +22,7 @@ class NormPlan(NamedTuple):
         return type(norm).forward(norm, x)
 
     def fused(self, norm: Any, x: Tensor, residual: Tensor | None, fusing: Fusing) -> tuple[Tensor, Tensor] | None:
-        weight = norm.weight
+        weight = parameter(norm, "weight")
         if weight.shape != x.shape[-1:] or (residual is not None and residual.shape != x.shape):
             return None
         if (backend := fusing_backend("rms_norm", fusing.request, x, weight)) is None:

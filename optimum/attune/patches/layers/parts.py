@@ -32,3 +32,9 @@ def may_replace(module: nn.Module) -> bool:
     """Code that was put around a library's `forward` is there to run, even if it changes no number."""
     kind = type(module)
     return is_library_code(kind.forward) or not is_library_code(defining_class(kind))
+
+
+def parameter(module: Any, name: str) -> Any:
+    """Quicker than the attribute, but FSDP1 and replicas keep their tensors elsewhere."""
+    held = module._parameters
+    return held[name] if name in held else getattr(module, name)

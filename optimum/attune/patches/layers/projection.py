@@ -1,18 +1,14 @@
 """A linear layer as the fused operations see it, whether it is plain, adapted or quantised."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from ... import _compat
-from ..foreign import calls_are_intercepted, has_hooks, is_library_code
+from ..foreign import has_hooks, is_library_code
+from .parts import parameter
 
-
-class Weights(NamedTuple):
-    """The result is `x @ weight.T + bias`."""
-
-    weight: Tensor
-    bias: Tensor | None
+Weights = tuple[Tensor, Tensor | None]  # The result is `x @ weight.T + bias`.
 
 
 class Projection:
@@ -26,13 +22,10 @@ class Projection:
         return self.module.forward(x) if self.is_plain else self.module(x)
 
     def weights(self) -> Weights | None:
-        """They are fetched on each call, as sharding and optimizers exchange them."""
-        if not self.is_plain or calls_are_intercepted():
+        """They are fetched on each call, as sharding and optimizers exchange them. See `calls_are_intercepted`."""
+        if not self.is_plain:
             return None
-        held = self.module._parameters  # Quicker than the attributes, but FSDP1 and replicas keep theirs elsewhere.
-        if len(held) == 2 and "weight" in held:
-            return Weights(held["weight"], held["bias"])
-        return Weights(self.module.weight, self.module.bias)
+        return parameter(self.module, "weight"), parameter(self.module, "bias")
 
 
 def is_plain_linear(module: nn.Module) -> bool:

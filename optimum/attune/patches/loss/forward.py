@@ -4,15 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
+from ... import _compat
 from ..._pickles import stored_as
 from ...backends.registry import all_backends
 from ...families import family_of
 from ...families.heads import Reads, reads_of
 from ...ops._linear_cross_entropy import linear_cross_entropy
 from ..calls import by_name
-from ..foreign import SHARDING, calls_are_intercepted, has_hooks, is_stock_class
+from ..foreign import SHARDING, calls_are_intercepted, has_hooks, is_stock_class, is_stock_file
 from ..layers.projection import is_plain_linear
 from ..padding.head import LOSS_FILES, has_stock_loss, outside_base
 from ..snapshot import remembered
@@ -59,6 +61,11 @@ def _examine(model: Any) -> str | None:
     return class_reason(model) or head_reason(model)
 
 
+@torch.compiler.assume_constant_result
+def _are_stock_classes(kind: type) -> bool:
+    return is_stock_class(kind) and is_stock_class(nn.Linear) and is_stock_file(vars(loss_utils))
+
+
 def loss_backend(name: str | None) -> str | None:
     """A backend may have been named for the operations that it has."""
     return name if name is not None and _has_loss(name) else None
@@ -69,8 +76,12 @@ def _has_loss(name: str) -> bool:
     return hasattr(all_backends()[name], "linear_cross_entropy")
 
 
-@torch.compiler.assume_constant_result
 def _reason_now(model: Any) -> str | None:
+    if torch.compiler.is_compiling():
+        head = model.lm_head
+        is_bare = type(head) is nn.Linear and not any(getattr(head, hooks) for hooks in _compat.HOOKS)
+        is_stock = is_bare and not hasattr(head, "_hf_hook") and model.loss_function is loss_utils.ForCausalLMLoss
+        return _weight_reason(head) if is_stock and _are_stock_classes(type(model)) else "its head is not stock"
     reason = remembered(model, _examine, outside_base, LOSS_FILES) or _weight_reason(model.lm_head)
     return reason or ("torch's functions are intercepted" if calls_are_intercepted() else None)
 

@@ -42,11 +42,13 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         return forward(base, **_with_documents(base, state, inputs, tokens, mask, batch))
 
     evidence = state.caches.get(EVIDENCE) or state.caches.setdefault(EVIDENCE, Evidence())
+    foreign, plans = reasons.examined(base)  # Before the read, while the device is still busy.
+    batch.plans = None if foreign else plans
     _read(base, state, inputs, tokens, mask, batch, evidence)
     if batch.real.all():
         state.counters.skipped("padding", "the batch has no padding")
         mask = None
-    elif (reason := reasons.packing_reason(base, state, inputs, tokens, batch)) is None:
+    elif (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:
         batch.sides = sides_of(~batch.kept, batch.real)
         if (reason := reasons.reader_reason(base, state, inputs, batch, evidence)) is None:
             state.counters.took("padding")

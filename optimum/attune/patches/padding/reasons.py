@@ -90,6 +90,11 @@ def packing_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tens
         return "the head reads a padded position, to which eager attention shows all the others"
     if not _takes_packed_rows(base, state, tokens):
         return "the backend that was asked for takes no packed rows"
+    return None
+
+
+def examined(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
+    """Why its modules may need the batch's shape, and a table for its layers' plans that any edit of them replaces."""
     return remembered(base, _examine, _inside)
 
 
@@ -112,8 +117,8 @@ def _inside(base: Any) -> list[nn.Module]:
     return [module for module in base.modules() if module is not base and module not in exempt]
 
 
-def _examine(base: Any) -> str | None:
-    return model_reason(base) or mixing_reason(_inside(base), family_of(base).package)
+def _examine(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
+    return model_reason(base) or mixing_reason(_inside(base), family_of(base).package), {}
 
 
 def _takes_packed_rows(base: Any, state: State, tokens: Tensor) -> bool:
