@@ -109,6 +109,7 @@ def is_torchs_linear(function: object) -> bool:
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 DATA_PARALLEL_COPY = "_replicate_for_data_parallel"
+CHECKPOINT_WRAPPERS = "torch.distributed.algorithms._checkpoint."
 IS_REPLICA = "_is_replica"
 HOOKED_FORWARD = "_old_forward"  # accelerate's
 FORWARD_BEFORE_AUTOCAST = "_original_forward"  # accelerate's

@@ -73,6 +73,7 @@ FIELDS = {
         "mlp_only_layers": [0],
     },
     "layoutlmv3": {"coordinate_size": 6, "shape_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "lilt": {"hidden_size": 48},
     "longformer": {"attention_window": 4},

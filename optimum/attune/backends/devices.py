@@ -67,6 +67,12 @@ def packing_cost(tokens: torch.Tensor) -> int:
     return len(tokens) * 2**20 if tokens.is_cpu else 2**28
 
 
+def round_length(tokens: int, device: torch.device) -> int:
+    """At most 1/16 more on a GPU, whose library spends a millisecond on each product of a new shape."""
+    step = 1 << max(0, tokens.bit_length() - 5) if device.type == "cuda" else 1
+    return -(-tokens // min(step, 256)) * min(step, 256)
+
+
 def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
     """Start copying a tensor to the host. The function that is returned waits for that alone, and gives an array."""
     if not tensor.is_cuda:

@@ -16,12 +16,15 @@ class Reads(Enum):
     TOKENS = auto()  # the position of each label
     LAST_TOKEN = auto()
     FIRST_TOKEN = auto()
+    TARGETS = auto()  # an encoder-decoder's: its decoder's position of each label, and its encoder's real tokens
+    REAL_TOKENS = auto()
     EVERYTHING = auto()
 
 
 # By the end of the class's name. An encoder classifies a sequence by its first token.
 _HEADS = {
     "ForCausalLM": Reads.NEXT_TOKENS,
+    "ForConditionalGeneration": Reads.NEXT_TOKENS,
     "LMHeadModel": Reads.NEXT_TOKENS,
     "ForMaskedLM": Reads.TOKENS,
     "ForPreTraining": Reads.TOKENS,
@@ -58,6 +61,8 @@ def reads_of(head: Any) -> Reads | None:
     forward = type(head).forward
     for owner in type(head).__mro__:
         if owner.__module__.startswith("transformers.models.") and getattr(owner, "forward", None) is forward:
+            if head.config.is_encoder_decoder:
+                return Reads.TARGETS if owner.__name__.endswith(("ForConditionalGeneration", "MTModel")) else None
             reads = next((it for end, it in _HEADS.items() if owner.__name__.endswith(end)), None)
             return Reads.FIRST_TOKEN if reads is Reads.LAST_TOKEN and is_encoder(head.config) else reads
     return None
@@ -71,9 +76,25 @@ class HeadCall(NamedTuple):
     pad_token_id: int | None
     doubt: str | None  # why other code than the stock head and loss may see the base model's output
 
+    def for_stack(self, stack: Any) -> "HeadCall":
+        """An encoder-decoder's, as one of its halves sees it. Only the decoder's cross-attention reads the encoder."""
+        if self.reads is not Reads.TARGETS:
+            return self
+        is_decoder = getattr(stack, "is_decoder", None) or type(stack).__name__.endswith("Decoder")
+        return self._replace(reads=Reads.TOKENS if is_decoder else Reads.REAL_TOKENS)
+
+    def implied_mask(self, ids: Tensor | None) -> Tensor | None:
+        """Targets come without a mask. Their padding is the run of unscored padding tokens that ends a row."""
+        labels = self.inputs.get("labels")
+        if self.reads is not Reads.TOKENS or self.pad_token_id is None or ids is None or not isinstance(labels, Tensor):
+            return None
+        if labels.shape != ids.shape:
+            return None
+        return ((ids != self.pad_token_id) | (labels.to(ids.device) != -100)).flip(1).cumsum(1).flip(1) > 0
+
     def selector(self) -> Tensor | None:
         """The `[B, T]` tensor whose values decide which positions are read."""
-        if self.reads in (Reads.FIRST_TOKEN, Reads.EVERYTHING):
+        if self.reads in (Reads.FIRST_TOKEN, Reads.REAL_TOKENS, Reads.EVERYTHING):
             return None
         if self.reads is Reads.LAST_TOKEN:
             return self.inputs.get("input_ids")
@@ -97,7 +118,7 @@ class HeadCall(NamedTuple):
             read = selector != (self.inputs.get("ignore_index", -100) if self.reads is Reads.NEXT_TOKENS else -100)
             if self.reads is Reads.NEXT_TOKENS and self.inputs.get("shift_labels") is None:
                 read = np.pad(read[:, 1:], ((0, 0), (0, 1)))
-        elif kept := self._last_kept():
+        elif self.reads is Reads.NEXT_TOKENS and (kept := self._last_kept()):
             read[:, -kept:] = True
         return read
 

@@ -1,8 +1,8 @@
-"""One row for each architecture that needs one, by its folder in `transformers.models`. `make sweep` tries them all."""
+"""The traits of each architecture that has any, by its folder in `transformers.models`. `make sweep` tries them all."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 _MODELS = "transformers.models."
 
@@ -11,9 +11,12 @@ _MODELS = "transformers.models."
 class Family:
     package: str = ""  # that of its files; empty for code that derives from no model of transformers
     encoder: bool = False  # It is causal only with `is_decoder`. Masked language models need not say so.
-    token_wise: bool = False  # Only attention mixes positions, so padding can be skipped.
-    fuses_loss: bool = False  # Its causal LM ends in a linear head and a plain cross-entropy,
-    caps_logits: bool = False  # with `final_logit_softcapping` between them.
+    # What can run on real tokens only: whole layers where nothing but attention mixes positions.
+    skips: Literal["layers", "feed-forward blocks"] | None = None
+    # How it numbers its tokens when it is given no positions: by column, by its mask, or as RoBERTa does.
+    positions: Literal["columns", "real tokens", "after the padding id"] = "columns"
+    needs_ids: bool = False  # It does more with its token ids than to look them up.
+    relays: bool = False  # Its multimodal model hands its text model's output on as it is.
     step_masks: Literal["one", "by layer type"] | None = None  # what its decoding step takes, if that can be replayed
     tests_mask_type: bool = False  # It asks whether its mask is a tensor.
     own_attention: tuple[str, ...] = ()  # classes that look as if they called the attention interface, and do not
@@ -21,36 +24,57 @@ class Family:
     keeps_bits: bool = False  # Its patch promises stock's bits, so no part is fused.
     pools_padding: bool = False  # Real positions read padded ones.
 
+    @property
+    def token_wise(self) -> bool:
+        return self.skips == "layers"
 
-_LLAMA = Family(token_wise=True, fuses_loss=True, step_masks="one")
-_QWEN = replace(_LLAMA, step_masks="by layer type")
-_GEMMA2 = replace(_QWEN, caps_logits=True)
 
-FAMILIES = {
-    "bert": Family(token_wise=True),
-    "bert_generation": Family(encoder=True),
-    "bigbird_pegasus": Family(own_attention=("BigBirdPegasusEncoderAttention",)),
-    "blt": Family(pools_padding=True),
-    "ctrl": Family(tests_mask_type=True),
-    "diffusion_gemma": Family(tests_mask_type=True),
-    "gemma": _LLAMA,
-    "gemma2": _GEMMA2,
-    "gemma3": _GEMMA2,
-    "gemma3n": Family(own_attention=("Gemma3nAudioAttention", "Gemma3nAudioConformerAttention")),
-    "gemma4": Family(own_attention=("Gemma4AudioAttention",)),
-    "gpt2": _LLAMA,
-    "llama": _LLAMA,
-    "minimax_m3_vl": Family(block_sparse=("MiniMaxM3VLAttention",)),
-    "mistral": _LLAMA,
-    "mixtral": Family(token_wise=True),
-    "phi3": _LLAMA,
-    "pix2struct": Family(tests_mask_type=True),
-    "qwen2": _QWEN,
-    "qwen3": _QWEN,
-    "siglip2": Family(own_attention=("Siglip2MultiheadAttentionPoolingHead",)),
-    "weathernext2": Family(tests_mask_type=True),
-    "xlstm": Family(keeps_bits=True),
-}
+_TOKEN_WISE = """
+    afmoe albert apertus apertus1p5 arcee aria axk1 beam bert bert_generation biogpt bitnet camembert codegen cohere
+    cohere2 cohere2_moe cohere_compass cosmos3_edge ctrl cwm data2vec dbrx deepseek_v2 deepseek_v3 diffllama
+    distilbert dots1 electra emu3 ergo ernie ernie4_5 ernie4_5_moe eurobert exaone4 exaone_moe flex_olmo flint gemma
+    gemma2 gemma3 gemma3n gemma4 gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glm_ocr
+    gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_docling granite_swa granitemoe granitemoe_swa
+    granitemoeshared gte helium hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl hy_v3 hyperclovax jais2 jetmoe
+    jina_embeddings_v3 kolibri1 laguna llama longcat_flash mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2
+    ministral ministral3 mistral mistral4 mixtral modernbert modernbert_decoder molmo2 molmo3 muse_glimmer
+    muse_spark nanochat nemotron nomic_bert olmo olmo2 olmo3 olmoe openai_privacy_filter opt persimmon phi phi3
+    qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe roberta roberta_prelayernorm roc_bert
+    seed_oss smollm3 solar_open splinter stablelm starcoder2 ultrabert vaultgemma xlm_roberta xlm_roberta_xl youtu
+"""
+# Hybrids, sparse attention, encoder-decoders, and models that read their mask themselves.
+_FEED_FORWARD_ONLY = """
+    axk2 bailing_hybrid bamba bart blenderbot blenderbot_small bloom deepseek_v32 deepseek_v4 doge dory dots3_note
+    embedding_gemma2 falcon falcon_h1 glm5_next glm_moe_dsa gpt_neo gpt_neox_japanese granitemoehybrid hrm_text
+    hy_v4 hy_v4_vl inkling inkling2 inkling2_loop jamba kimi_linear kolibri1_1 lara_mini lfm2 lfm2_moe lfm3 llama4
+    m2m_100 marian mbart minimax minimax_m3_vl mistral_large4 mllama mpt mt5 nemotron_h olmo_hybrid pegasus
+    phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe t5 t5gemma t5gemma2 umt5 whisper
+    xglm zamba zamba2 zaya
+"""
+_RELAYING = """
+    audioflamingo3 fuyu gemma3 gemma4 gemma4_unified glmasr got_ocr2 granite_speech granite_speech_plus llava
+    mistral3 moss_transcribe_diarize musicflamingo qwen2_5_vl qwen2_audio qwen2_vl qwen3_5 qwen3_5_moe qwen3_asr
+    qwen3_vl qwen3_vl_moe voxtral
+"""
+_TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
+    (_TOKEN_WISE, {"skips": "layers"}),
+    (_FEED_FORWARD_ONLY, {"skips": "feed-forward blocks"}),
+    (_RELAYING, {"relays": True}),
+    ("camembert data2vec roberta roberta_prelayernorm xlm_roberta xlm_roberta_xl", {"positions": "after the padding id"}),
+    ("opt", {"positions": "real tokens"}),
+    ("gemma3n gemma4", {"needs_ids": True}),
+    ("gemma gpt2 llama mistral phi3", {"step_masks": "one"}),
+    ("gemma2 gemma3 qwen2 qwen3", {"step_masks": "by layer type"}),
+    ("bert_generation", {"encoder": True}),
+    ("ctrl diffusion_gemma pix2struct weathernext2", {"tests_mask_type": True}),
+    ("bigbird_pegasus", {"own_attention": ("BigBirdPegasusEncoderAttention",)}),
+    ("gemma3n", {"own_attention": ("Gemma3nAudioAttention", "Gemma3nAudioConformerAttention")}),
+    ("gemma4", {"own_attention": ("Gemma4AudioAttention",)}),
+    ("siglip2", {"own_attention": ("Siglip2MultiheadAttentionPoolingHead",)}),
+    ("minimax_m3_vl", {"block_sparse": ("MiniMaxM3VLAttention",)}),
+    ("blt", {"pools_padding": True}),
+    ("xlstm", {"keeps_bits": True}),
+)
 _UNKNOWN = Family(tests_mask_type=True)
 
 
@@ -65,4 +89,5 @@ def _row(kind: type) -> Family:
     if file is None:
         return _UNKNOWN
     name = file.split(".")[2]
-    return replace(FAMILIES.get(name, Family()), package=f"{_MODELS}{name}.")
+    traits = {field: it for names, fields in _TRAITS if name in names.split() for field, it in fields.items()}
+    return Family(f"{_MODELS}{name}.", **traits)

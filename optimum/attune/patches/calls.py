@@ -65,6 +65,11 @@ def whole_sequences(inputs: dict[str, Any]) -> Tensor | None:
         or (mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch, length)))
     ):
         return None
-    if positions is not None and not is_table(positions, batch, length):
+    if positions is not None and not is_table(positions[0] if has_axes(positions) else positions, batch, length):
         return None
     return tokens if inputs.get("is_causal") is None and inputs.get("encoder_hidden_states") is None else None
+
+
+def has_axes(positions: object) -> bool:
+    """Whether they are `[axes, B, T]`, as with images. Such positions mark no documents."""
+    return isinstance(positions, Tensor) and positions.ndim == 3

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,10 +15,12 @@ from .methods import is_ours, is_replaced
 
 _OURS = "optimum.attune."
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "kernels", "bitsandbytes", *sys.stdlib_module_names})
+# Model files import from these, where they are installed.
+_IMPORTED = ("accelerate.", "huggingface_hub.", "causal_conv1d.", "mamba_ssm.", "fla.")
 _MODEL_FILES = "transformers.models."
 # What transformers collects is the model's result, and sharding passes activations along unread.
 COLLECTING = ("transformers.utils.output_capturing",)
-SHARDING = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
+SHARDING = ("torch.distributed.fsdp.", _compat.CHECKPOINT_WRAPPERS)
 PASSIVE = (*COLLECTING, *SHARDING, "accelerate.hooks", _OURS)
 # Modules of these files and classes work on each token by itself, as do those of a family that says so.
 _TOKEN_WISE_FILES = (
@@ -68,7 +70,8 @@ def is_stock_class(kind: type) -> bool:
 
 
 def is_stock_file(namespace: dict[str, Any]) -> bool:
-    return all(is_library_code(it) for it in namespace.values() if isinstance(it, FunctionType) or _is_loss(it))
+    functions = (it for it in namespace.values() if isinstance(it, FunctionType) or _is_loss(it))
+    return all(is_library_code(it) or home(it).startswith(_IMPORTED) for it in functions)
 
 
 def has_hooks(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
@@ -81,17 +84,20 @@ def has_hooks(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
     return is_compiled or any(_compat.global_hooks()) or not all(home(it).startswith(harmless) for it in code)
 
 
-def mixing_reason(modules: Iterable[nn.Module], family: str) -> str | None:
-    """Why these modules, whose family's own work token by token, might need the batch's shape."""
-    kinds: dict[type, None] = {}
+def mixing_reason(modules: Iterable[nn.Module], family: str, among: Container[nn.Module] | None = None) -> str | None:
+    """Why these modules, whose family's own work token by token, might need the batch's shape.
+
+    With `among`, the others keep that shape, and need only be a library's.
+    """
+    kinds: dict[type, bool] = {}
     for module in modules:
         if has_hooks(module, PASSIVE):
             return f"{type(module).__name__} has a hook or a replaced forward"
-        kinds[type(module)] = None
-    for kind in kinds:
+        kinds[type(module)] = kinds.get(type(module)) or among is None or module in among
+    for kind, is_packed in kinds.items():
         source = defining_class(kind)
         is_known = source in _TOKEN_WISE_CLASSES or source.__module__.startswith((family, *_TOKEN_WISE_FILES))
-        if not is_known or not is_stock_class(kind):
+        if (is_packed and not is_known) or not is_stock_class(kind):
             return f"{kind.__name__} is not known to work token by token"
     return None
 

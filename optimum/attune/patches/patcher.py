@@ -86,7 +86,8 @@ class Patcher:
         """Put a `stored_as` function around the method, by default inside the wrappers that are there."""
         wrappers = self.state(module).wrappers
         others = wrappers.get(name, ())
-        wrappers[name] = (*others, wrapper) if outermost else (wrapper, *others)
+        if wrapper not in others:
+            wrappers[name] = (*others, wrapper) if outermost else (wrapper, *others)
 
     def prepare(self, module: nn.Module, preparation: Callable[[Any], None]) -> None:
         """Call such a function with the module before each `forward`."""

@@ -1,9 +1,24 @@
 """Moves tensors between the caller's `[B, T, ...]` and the one row `[1, N, ...]` that the layers run on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+from ..backends import devices
+
+
+def with_riders(kept: np.ndarray, device: torch.device, rider: int | None = None) -> tuple[np.ndarray, int]:
+    """The indices of the kept tokens and then of some that only ride along, and the number of the former.
+
+    Riders are copies of a skipped token that round the row's length up, so that lengths recur. `rider` must be one.
+    """
+    index = np.flatnonzero(kept)
+    count, least = len(index), len(index) + (rider is not None)
+    riders = max(least, min(devices.round_length(least, device), kept.size - 1)) - count
+    return np.append(index, np.full(riders, kept.argmin() if rider is None else rider)), count
 
 
 class Packing:
@@ -12,6 +27,10 @@ class Packing:
         self.batch = batch
         self.length = length
         self.returned = returned  # Any tokens after these only ride along.
+
+    def fits(self, x: object) -> bool:
+        """Whether it holds something for each token."""
+        return isinstance(x, Tensor) and x.shape[:2] in ((self.batch, self.length), (1, self.length))
 
     def pack(self, x: Tensor) -> Tensor:
         rows = x.expand(self.batch, self.length, *x.shape[2:]).flatten(0, 1)
@@ -24,6 +43,17 @@ class Packing:
         if self.returned < len(x):
             index, x = index[: self.returned], x[: self.returned]
         return rows.index_copy_(0, index, x).unflatten(0, (self.batch, self.length))
+
+    def restore(self, x: Tensor) -> Tensor:
+        """`unpack`, also for tokens that have lost their batch axis, as a router's logits have."""
+        return self.unpack(x[None]).flatten(0, 1) if x.ndim == 2 else self.unpack(x)
+
+
+class PaddedMask(NamedTuple):
+    """A mask that cannot be packed. Attention then unpacks its inputs, and packs its result."""
+
+    mask: Any
+    packing: Packing
 
 
 class UnpackingCache(DynamicCache):

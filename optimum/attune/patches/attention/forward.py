@@ -13,6 +13,7 @@ from ...families import family_of
 from ...ops import attention
 from ...ops._attention_step import Step, attention_step
 from ...runtime.mask import Mask, additive
+from ...runtime.packing import PaddedMask
 from ..state import STATE
 from .eager import as_eager_fills, default_implementation, eager_difference, eager_functions, eager_of
 from .recompute import request_for, weights_are_collected
@@ -30,10 +31,14 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | Mask | None = None,
+    attention_mask: Any = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take `[B, H, T, D]` inputs; return `[B, T, H, Dv]`, and the weights if they were asked for."""
+    if type(attention_mask) is PaddedMask:
+        mask, packing = attention_mask
+        query, key, value = (packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
+        return packing.pack(attention_forward(module, query, key, value, mask, **options)[0]), None
     state: Any = getattr(module, STATE, None)
     stock = None if state is None else state.settings.get(STOCK)
     is_patched = stock is not None

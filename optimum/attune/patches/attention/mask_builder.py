@@ -25,7 +25,7 @@ def build_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> Mask | Tensor | None:
+) -> Mask | Tensor | Batch | None:
     """A `Mask` where the pattern is understood, else eager attention's tensor; None where that would be None."""
     if isinstance(attention_mask, Mask):  # generate() built it ahead of the forward pass
         return attention_mask
@@ -37,7 +37,9 @@ def build_mask(
     # A model's own overlays need vmap, and may do anything with their arguments.
     rule = None if needs_tensor or options.get("use_vmap") else read_rule(mask_function)
     if isinstance(attention_mask, Batch):
-        return _from_batch(read_rule(mask_function), shape, dtype, device, attention_mask)
+        # Some models build a mask that none of their layers uses. Attention refuses the batch in its place.
+        rule = read_rule(mask_function) if q_length == kv_length else None
+        return attention_mask if rule is None else _from_batch(rule, shape, dtype, device, attention_mask)
     if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
         mask = _from_rule(rule, shape, dtype, device, q_offset, kv_offset, attention_mask, options)
         if mask is not None:
@@ -59,10 +61,8 @@ def _needs_tensor(config_class: type) -> bool:
 
 
 def _from_batch(
-    rule: Rule | None, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, batch: Batch
+    rule: Rule, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, batch: Batch
 ) -> Mask | None:
-    if rule is None or shape[2] != shape[3]:
-        raise NotImplementedError("this model's mask is not that of its family; load it with stock attention")
     window = rule.window()
     if window is not None and not torch.compiler.is_compiling() and window >= batch.longest:
         window = None

@@ -13,7 +13,7 @@ def fuse_loss(patcher: Patcher) -> None:
     for model in (it for it in patcher.each(PreTrainedModel) if isinstance(it, GenerationMixin)):
         options = patcher.options(model)
         reason = class_reason(model) or (None if patcher.can_wrap(model) else REPLACED)
-        if options.fuse_loss and family_of(model).fuses_loss and patcher.can_wrap(model):
+        if options.fuse_loss and patcher.can_wrap(model):
             patcher.wrap(model, loss_forward)
             if patcher.can_wrap(model.base_model):
                 patcher.prepare(model.base_model, note_bypass)

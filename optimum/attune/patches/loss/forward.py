@@ -10,7 +10,6 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, Cau
 from ... import _compat
 from ..._pickles import stored_as
 from ...backends.registry import all_backends
-from ...families import family_of
 from ...families.heads import Reads, reads_of
 from ...ops._linear_cross_entropy import linear_cross_entropy
 from ..calls import by_name
@@ -28,7 +27,7 @@ _HEAD_IS_RUNNING = "loss"
 def class_reason(model: Any) -> str | None:
     if not is_stock_class(type(model)):
         return "its class's forward is not transformers' own"
-    if not family_of(model).fuses_loss or reads_of(model) is not Reads.NEXT_TOKENS:
+    if reads_of(model) is not Reads.NEXT_TOKENS:
         return "its forward is not known to end in a linear head and a plain cross-entropy"
     return None
 
@@ -139,7 +138,7 @@ def _fused(model: Any, given: dict[str, Any], backend: str | None) -> Any:
 
 @torch.compiler.assume_constant_result
 def _caps_logits(kind: type) -> bool:
-    return family_of(kind).caps_logits
+    return "Gemma" in kind.__name__
 
 
 def _call_reason(model: Any, given: dict[str, Any]) -> str | None:

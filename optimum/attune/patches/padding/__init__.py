@@ -5,33 +5,38 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...families import family_of
+from ...families import family_of, feed_forward_blocks
 from ...families.heads import Reads, is_causal, reads_of
 from ..calls import parameters_of
 from ..foreign import is_stock_class, namespace_of
 from ..patcher import REPLACED, Patcher
-from .forward import EVIDENCE, base_forward
-from .head import head_forward
+from .feed_forward import block_forward, stack_forward
+from .forward import base_forward
+from .head import head_forward, relay_forward, stacks_of
+from .reading import EVIDENCE
 from .reasons import OFF, model_reason
 from .rows import documents_in_rows
 
-_ON_EVIDENCE = "runs its layers on real tokens only, once it is known that nothing reads the padding"
+_WRAPPERS = {"layers": base_forward, "feed-forward blocks": stack_forward, None: documents_in_rows}
+_ON_EVIDENCE = ", once it is known that nothing reads the padding"
 
 
 def skip_padding(patcher: Patcher) -> None:
     for base in _text_stacks(patcher):
         reason = REPLACED if not patcher.can_wrap(base) else model_reason(base)
+        skips = family_of(base).skips
         if patcher.can_wrap(base):
-            patcher.wrap(base, base_forward if family_of(base).token_wise else documents_in_rows)
+            patcher.wrap(base, _WRAPPERS[skips])
+            for block in filter(patcher.can_wrap, feed_forward_blocks(base) if skips == "feed-forward blocks" else ()):
+                patcher.wrap(block, block_forward)
             if patcher.asked.skip_padding:
                 patcher.state(base).caches.pop(EVIDENCE, None)  # The user vouches anew.
-        owner = next((it for it in patcher.ancestors(base) if isinstance(it, PreTrainedModel)), None)
-        outside = None if owner is None else _owner_reason(patcher, owner, base)
+        outside = _wrap_owners(patcher, base)
         options = patcher.options(base)
         reason = OFF if options.skip_padding is False else reason or outside
-        done = "runs its layers on real tokens only" if options.skip_padding else _ON_EVIDENCE
+        done = f"runs its {skips} on real tokens only" + ("" if options.skip_padding else _ON_EVIDENCE)
         patcher.report("padding", base, reason is None, reason or done)
-        if is_causal(base.config):
+        if is_causal(base.config) and not _is_half(patcher, base):
             reason = "split_documents is off" if options.split_documents is False else None
             reason = reason or (None if patcher.can_wrap(base) else REPLACED)
             patcher.report("documents", base, not reason, reason or "keeps those of a packed batch apart")
@@ -39,40 +44,42 @@ def skip_padding(patcher: Patcher) -> None:
 
 
 def _text_stacks(patcher: Patcher) -> list[Any]:
-    """The innermost models that take tokens, but for the halves of an encoder-decoder, and our own."""
+    """The innermost models that take tokens, but for our own, and the halves of an unverified encoder-decoder."""
     takes = [it for it in patcher.each(PreTrainedModel) if {"input_ids", "inputs_embeds"} <= set(parameters_of(it))]
     around = {it for model in takes for it in patcher.ancestors(model)}
     return [
         model
         for model in takes
         if model not in around and not type(model).__module__.startswith("optimum.attune.")
-        if not any(
-            getattr(getattr(it, "config", None), "is_encoder_decoder", False)
-            for it in (model, *patcher.ancestors(model))
-        )
+        if family_of(model).skips == "feed-forward blocks" or not _is_half(patcher, model)
         if model.base_model is model and model.config.model_type != "rwkv"
     ]
 
 
-def _owner_reason(patcher: Patcher, owner: Any, base: nn.Module) -> str | None:
-    """Wraps the model around the base, if that is a known head."""
-    reads = reads_of(owner)
-    is_head = reads is not None and base in owner.children() and family_of(base).token_wise
-    if is_head and patcher.can_wrap(owner) and patcher.can_wrap(base):
-        patcher.wrap(owner, head_forward)
-    elif (
-        _mask_reason(owner, base)
-        and patcher.can_wrap(owner)
-        and documents_in_rows not in patcher.state(owner).wrappers.get("forward", ())
-    ):
-        patcher.wrap(owner, documents_in_rows)
-    if reads is Reads.EVERYTHING:
-        return f"{type(owner).__name__} reads padded positions"
-    return _mask_reason(owner, base)
+def _is_half(patcher: Patcher, model: nn.Module) -> bool:
+    configs = (getattr(it, "config", None) for it in (model, *patcher.ancestors(model)))
+    return any(getattr(it, "is_encoder_decoder", False) for it in configs)
 
 
-def _mask_reason(owner: Any, base: Any) -> str | None:
-    is_composite = type(owner.config) is not type(base.config) and is_stock_class(type(owner))
-    if is_composite and "create_causal_mask" in namespace_of(type(owner)):
-        return f"{type(owner).__name__} builds the masks itself"
-    return None
+def _wrap_owners(patcher: Patcher, base: Any) -> str | None:
+    """Wraps the head around the base, and a multimodal model between the two. Returns why they need the padding."""
+    owners: list[Any] = [it for it in patcher.ancestors(base) if isinstance(it, PreTrainedModel)]
+    inner, reason = base, None
+    if owners and type(owners[0].config) is not type(base.config) and reads_of(owners[0]) is None:
+        inner = owners.pop(0)
+        relays = family_of(inner).relays and family_of(base).skips and inner.get_decoder() is base
+        builds_masks = is_stock_class(type(inner)) and "create_causal_mask" in namespace_of(type(inner))
+        builds_masks &= "create_masks_for_generate" in namespace_of(type(inner)) or not family_of(base).token_wise
+        if patcher.can_wrap(inner):
+            if builds_masks:
+                patcher.wrap(inner, documents_in_rows)
+            if relays:
+                patcher.wrap(inner, relay_forward)
+        if builds_masks and not relays:
+            reason = f"{type(inner).__name__} builds the masks itself"
+    for head in owners[:2]:
+        if (reads := reads_of(head)) is Reads.EVERYTHING:
+            return f"{type(head).__name__} reads padded positions"
+        if reads is not None and inner in stacks_of(head) and family_of(base).skips and patcher.can_wrap(head):
+            patcher.wrap(head, head_forward)
+    return reason

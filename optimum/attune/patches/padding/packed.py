@@ -5,41 +5,45 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...families import Family, family_of
 from ...families.heads import is_causal
 from ...runtime.batch import Batch, boundaries, on_device
 from ...runtime.evidence import Evidence
-from ...runtime.packing import Packing, UnpackingCache
-from ..calls import parameters_of
+from ...runtime.mask import Mask
+from ...runtime.packing import Packing, PaddedMask, UnpackingCache, with_riders
+from ..calls import has_axes, parameters_of
 from ..state import Wrapper
 
 
 def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch, evidence: Evidence) -> Any:
     """`inputs` is consumed. A padded token that is kept is a query, and no key."""
-    embeddings = inputs.pop("inputs_embeds", None)
-    if (ids := inputs.pop("input_ids", None)) is not None:
+    family, (rows, length) = family_of(base), batch.real.shape
+    ids, given = inputs.get("input_ids"), inputs.get("position_ids")
+    if ids is not None and not family.needs_ids:
         # Before packing, because hooks here are common, and NEFTune's scales its noise by the padded length.
-        embeddings = base.get_input_embeddings()(ids)
-    (rows, length), device = embeddings.shape[:2], embeddings.device
-    index = np.flatnonzero(batch.kept)
-    bounds = np.searchsorted(index, batch.bounds())
-    numbers = np.tile(np.arange(length), rows) if batch.positions is None else batch.positions.ravel()
-    is_key = batch.real.ravel()[index]
-    extra = _follows_last_position(base.config) and numbers[index].max() < numbers.max()
-    if extra:  # One padded token comes along, as a sequence of its own.
-        index, is_key, bounds = (
-            np.append(index, numbers.argmax()),
-            np.append(is_key, True),
-            np.append(bounds, len(index) + 1),
-        )
+        inputs["inputs_embeds"] = base.get_input_embeddings()(inputs.pop("input_ids"))
+    name = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+    device = inputs[name].device
+    numbers = _default_positions(family, batch.real) if batch.positions is None else batch.positions.ravel()
+    needs_last = follows_last_position(base.config) and numbers[batch.kept.ravel()].max() < numbers.max()
+    index, count = with_riders(batch.kept, device, int(numbers.argmax()) if needs_last else None)
+    bounds = np.append(np.searchsorted(index[:count], batch.bounds()), len(index))  # Riders are a sequence apart.
+    is_key = batch.real.ravel()[index] | (np.arange(len(index)) >= count)
     table = on_device(np.stack([index, numbers[index], is_key]).astype(np.int64), device)
-    packing = Packing(table[0], rows, length, len(index) - extra)
+    packing = Packing(table[0], rows, length, count)
 
-    inputs["inputs_embeds"] = embeddings = packing.pack(embeddings)
+    del inputs["attention_mask"]
+    inputs.pop("position_ids", None)
+    inputs |= {key: packing.pack(x) for key, x in inputs.items() if packing.fits(x)}
     inputs["position_ids"] = table[1:2]
+    if has_axes(given):
+        inputs["position_ids"] = packing.pack(given.permute(1, 2, 0)).permute(2, 0, 1)
+    elif given is None and family.positions == "after the padding id":
+        inputs["position_ids"] = _after_padding_id(base.config.pad_token_id, ids, table[1:2], packing)
     key_mask = None if is_key.all() else table[2:].bool()
-    inputs["attention_mask"] = batch.laid_out(embeddings, key_mask, boundaries(bounds, device), longest=length)
-    if (token_types := inputs.get("token_type_ids")) is not None:
-        inputs["token_type_ids"] = packing.pack(token_types)
+    inputs["attention_mask"] = batch.laid_out(inputs[name], key_mask, boundaries(bounds, device), longest=length)
+    if batch.built_masks is not None and not all(map(_is_plain, batch.built_masks.values())):
+        inputs["attention_mask"] = {kind: PaddedMask(mask, packing) for kind, mask in batch.built_masks.items()}
     cache = None
     cache_name = "cache" if "cache" in parameters_of(base) else "past_key_values"
     if makes_cache(base, inputs):
@@ -47,32 +51,62 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
         cache = inputs[cache_name] = UnpackingCache(packing, base.config)
     as_tuple = inputs.get("return_dict", base.config.return_dict) is False
     outputs = forward(base, **{**inputs, "return_dict": True})
-
-    def unpacked(x: torch.Tensor) -> torch.Tensor:
-        evidence.watch(x := packing.unpack(x), batch.sides, was_skipped=True)
-        return x
-
-    last = outputs.last_hidden_state
-    result = outputs["last_hidden_state"] = unpacked(last)
-    if (states := outputs.get("hidden_states")) is not None:
-        outputs["hidden_states"] = tuple(result if x is last else x if x is None else unpacked(x) for x in states)
-    if (logits := outputs.get("router_logits")) is not None:  # [tokens, experts]
-        outputs["router_logits"] = tuple(packing.unpack(x[None]).flatten(0, 1) for x in logits)
+    restore_outputs(outputs, packing, batch, evidence)
     if outputs.get("pooler_output") is not None:
-        outputs["pooler_output"] = base.pooler(result)
+        outputs["pooler_output"] = base.pooler(outputs.last_hidden_state)
     if cache is not None:
         outputs[cache_name] = cache.filled
     return outputs.to_tuple() if as_tuple else outputs
 
 
+def restore_outputs(outputs: Any, packing: Packing, batch: Batch, evidence: Evidence, is_packed: bool = True) -> None:
+    """Give each the batch's shape, with zeros that are watched at the skipped positions."""
+
+    def restored(x: torch.Tensor) -> torch.Tensor:
+        x = packing.unpack(x if is_packed else packing.pack(x))
+        evidence.watch(x, batch.sides, was_skipped=True)
+        return x
+
+    last = outputs.last_hidden_state
+    result = outputs["last_hidden_state"] = restored(last)
+    if (states := outputs.get("hidden_states")) is not None:
+        outputs["hidden_states"] = tuple(result if x is last else x if x is None else restored(x) for x in states)
+    if (logits := outputs.get("router_logits")) is not None:
+        tokens = len(packing.index)
+        outputs["router_logits"] = tuple(packing.restore(x) if tokens in x.shape[:-1] else x for x in logits)
+
+
+def _is_plain(mask: object) -> bool:
+    """Whether the base model would build the same from the caller's mask."""
+    return type(mask) is Mask and mask.causal and not mask.may_be_edited()
+
+
+def _default_positions(family: Family, real: np.ndarray) -> np.ndarray:
+    if family.positions == "real tokens":
+        return (real.cumsum(1) * real - 1).ravel()
+    return np.tile(np.arange(real.shape[1]), len(real))
+
+
+def _after_padding_id(pad: int, ids: torch.Tensor | None, columns: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """Tokens count on from that id, which is the position of padding itself. Embeddings do not show their padding."""
+    if ids is None:
+        return columns + (pad + 1)
+    counts = ids != pad
+    return packing.pack(counts.cumsum(1) * counts + pad)
+
+
+def is_checkpointed(base: Any) -> bool:
+    return base.training and vars(base).get("gradient_checkpointing", False)
+
+
 def makes_cache(base: Any, inputs: dict[str, Any]) -> bool:
-    if not is_causal(base.config) or (base.training and base.gradient_checkpointing and torch.is_grad_enabled()):
+    if not is_causal(base.config) or (is_checkpointed(base) and torch.is_grad_enabled()):
         return False
     wanted = inputs.get("use_cache")
-    return bool(base.config.use_cache if wanted is None else wanted)
+    return bool(getattr(base.config, "use_cache", False) if wanted is None else wanted)
 
 
-def _follows_last_position(config: Any) -> bool:
+def follows_last_position(config: Any) -> bool:
     """Whether the rotary frequencies depend on the batch's highest position, which a padded token may hold."""
     parameters = vars(config).get("rope_parameters") or {}
     kinds = [part.get("rope_type", "") for part in (parameters, *parameters.values()) if isinstance(part, dict)]

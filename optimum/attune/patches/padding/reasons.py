@@ -5,32 +5,46 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
+from ... import _compat
 from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
-from ...families import family_of
+from ...families import family_of, feed_forward_blocks
 from ...families.heads import is_encoder
 from ...runtime.batch import Batch, has_holes
 from ...runtime.evidence import Evidence
 from ..attention.forward import STOCK
-from ..calls import is_table, passed_cache
+from ..calls import has_axes, is_table, passed_cache
 from ..configs import NAME, implementation
 from ..foreign import PASSIVE, has_hooks, is_library_code, is_stock_class, mixing_reason
 from ..snapshot import remembered
 from ..state import State
-from .packed import makes_cache
+from .packed import follows_last_position, is_checkpointed, makes_cache
 
 STATIC = "shapes must stay static"
+NO_PADDING = "the batch has no padding"
 OFF = "skip_padding is off"
 _FOREIGN, _NO_GAIN = "its forward is not transformers' own", "there is too little padding to gain from"
+_FOR_CHECKPOINTS = ("transformers.modeling_utils", "peft.")  # Their hooks only make the embeddings require a gradient.
 _LEAST_SHARE = 1 / 16  # of padding in the batch
 
 
 def model_reason(base: Any) -> str | None:
     """Why this model can skip no padding, whatever the call."""
-    if not family_of(base).token_wise:
+    family = family_of(base)
+    if family.skips is None:
         return "not of a family that is verified to skip padding"
-    return mask_reason(base) or (None if is_stock_class(type(base)) else _FOREIGN)
+    if not family.token_wise and not feed_forward_blocks(base):
+        return "its layers have no feed-forward block"
+    return (mask_reason(base) if family.token_wise else None) or (None if is_stock_class(type(base)) else _FOREIGN)
+
+
+def call_reason(inputs: dict[str, Any], tokens: Tensor | None) -> str | None:
+    cache = passed_cache(inputs)
+    if tokens is None or (cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0)):
+        return "the call continues a cache, or has a mask of another shape"
+    return None
 
 
 def mask_reason(base: Any) -> str | None:
@@ -38,7 +52,7 @@ def mask_reason(base: Any) -> str | None:
     fields = vars(base.config)  # Looking up a field that a config lacks is slow.
     if implementation(base) != NAME:
         return "its attention is not patched"
-    if fields.get("use_bidirectional_attention") or fields.get("is_causal") is False:
+    if fields.get("use_bidirectional_attention") in (True, "all") or fields.get("is_causal") is False:
         return "a decoder with bidirectional attention is not verified"
     if fields.get("add_cross_attention") or (fields.get("is_decoder") and is_encoder(base.config)):
         return "cross-attention, and an encoder as a decoder, are not verified"
@@ -64,33 +78,52 @@ def _pays(config: Any, tokens: Tensor, skipped: int) -> bool:
     return skipped >= rows * length * _LEAST_SHARE and skipped * config.hidden_size**2 >= devices.packing_cost(tokens)
 
 
-def packing_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch) -> str | None:
-    """Why the layers need the padded shape, or would gain nothing without it."""
-    real, kept = batch.real, batch.kept
-    config, (rows, length), wanted = base.config, real.shape, state.options.skip_padding
+def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch) -> str | None:
+    """Why the call needs its padding, or would gain nothing without it."""
+    real, kept, wanted = batch.real, batch.kept, state.options.skip_padding
     skipped = kept.size - int(np.count_nonzero(kept))
     if wanted is False:
         return OFF
-    if np.count_nonzero(kept & ~real) > rows or not skipped or not real.any():
+    if np.count_nonzero(kept & ~real) > len(real) or not skipped or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
-    if not wanted and not _pays(config, tokens, skipped):
+    if not wanted and not _pays(base.config, tokens, skipped):
         return _NO_GAIN
     if not devices.skips_padding(tokens.device):
         return STATIC
-    if passed_cache(inputs) is not None or inputs.get("output_attentions", config.output_attentions):
+    if passed_cache(inputs) is not None or inputs.get("output_attentions", base.config.output_attentions):
         return "the call fills a cache that it was given, or returns attention weights"
-    if base.training and base.gradient_checkpointing and makes_cache(base, inputs):
-        return "a checkpointed model is asked for a cache"  # Whether one comes back depends on transformers' version.
-    token_types = inputs.get("token_type_ids")
-    if (token_types is not None and not is_table(token_types, rows, length)) or config.chunk_size_feed_forward:
-        return "its token types or its feed-forward chunks need the batch's shape"
-    if (getattr(config, "sliding_window", None) or length) < length and has_holes(kept):
-        return "a sliding window counts the padding inside a row"
-    if state.settings.get(STOCK) == "eager" and (kept & ~real).any():
+    if state.settings.get(STOCK, "eager") == "eager" and (kept & ~real).any():
         return "the head reads a padded position, to which eager attention shows all the others"
+    return None
+
+
+def packing_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch) -> str | None:
+    """Why the layers cannot run on one row."""
+    config, (rows, length) = base.config, batch.real.shape
+    if reason := skipping_reason(base, state, inputs, tokens, batch):
+        return reason
+    if is_checkpointed(base) and makes_cache(base, inputs):
+        return "a checkpointed model is asked for a cache"  # Whether one comes back depends on transformers' version.
+    tensors = (it for name, it in inputs.items() if isinstance(it, Tensor) and name != "position_ids")
+    if any(it.ndim > 1 and it.shape[:2] not in ((rows, length), (1, length)) for it in tensors):
+        return "one of its inputs does not go token by token"
+    if (types := inputs.get("token_type_ids")) is not None and not is_table(types, rows, length):
+        return "its token types need the batch's shape"
+    if config.chunk_size_feed_forward:
+        return "its feed-forward chunks need the batch's shape"
+    if _window(config, length) < length and has_holes(batch.kept):
+        return "a sliding window counts the padding inside a row"
+    if has_axes(inputs.get("position_ids")) and follows_last_position(config):
+        return "its rotary frequencies follow the padded length"
+    if family_of(base).needs_ids and has_hooks(base.get_input_embeddings(), (*PASSIVE, *_FOR_CHECKPOINTS)):
+        return "its token embedding has a hook"
     if not _takes_packed_rows(base, state, tokens):
         return "the backend that was asked for takes no packed rows"
     return None
+
+
+def _window(config: Any, length: int) -> int:
+    return getattr(config, "sliding_window", None) or length
 
 
 def examined(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
@@ -118,7 +151,14 @@ def _inside(base: Any) -> list[nn.Module]:
 
 
 def _examine(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
-    return model_reason(base) or mixing_reason(_inside(base), family_of(base).package), {}
+    family, inside = family_of(base), _inside(base)
+    if family.token_wise:
+        return model_reason(base) or mixing_reason(inside, family.package), {}
+    # A recomputation that transformers does not start would not know which tokens were skipped.
+    if any(type(it).__module__.startswith(_compat.CHECKPOINT_WRAPPERS) for it in inside):
+        return "its layers are checkpointed by torch's own wrapper", {}
+    blocks = {part for block in feed_forward_blocks(base) for part in block.modules()}
+    return model_reason(base) or mixing_reason(inside, family.package, among=blocks), {}
 
 
 def _takes_packed_rows(base: Any, state: State, tokens: Tensor) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..._pickles import stored_as
 from ...families.heads import is_causal
 from ...ops._checks import is_transformed
-from ...runtime.batch import can_read, on_device, read_together, restarts, starts_of
-from ..calls import by_name, is_one_token, parameters_of, passed_cache, whole_sequences
+from ...runtime.batch import KEYWORD, can_read, on_device, read_together, restarts, starts_of
+from ..calls import by_name, has_axes, is_one_token, parameters_of, passed_cache, whole_sequences
 from ..configs import implementation
 from ..state import STATE, Wrapper
 
@@ -33,6 +33,7 @@ def documents_in_rows(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any)
         not can_read(tokens)
         or is_transformed()
         or is_flash
+        or has_axes(positions)
         or not is_causal(base.config)
         or passed_cache(inputs) is not None
     ):
@@ -53,6 +54,7 @@ def documents_in_rows(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any)
         warnings.warn(f"position_ids mark documents, but {reason}; split_documents=False accepts that", stacklevel=2)
         return forward(base, *args, **kwargs)
     state.counters.took("documents")
+    inputs.pop(KEYWORD, None)  # What the head reads lies elsewhere now.
     return _run_in_rows(forward, base, inputs, tensors, starts, shape)
 
 
