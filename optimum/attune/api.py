@@ -3,6 +3,7 @@
 from torch import nn
 
 from .backends.registry import require_known
+from .integrations import peft  # noqa: F401  (It registers its reader.)
 from .integrations.ddp import spare_constants
 from .patches import legacy
 from .patches.attention import switch_attention
@@ -57,7 +58,7 @@ def patch(
         backend: The backend that this model always uses. By default one is chosen for each call.
         skip_padding: Run the layers on real tokens only. By default where it pays and nothing reads the padding.
         fuse_layers: Fuse norms, rotary embeddings and gated activations. On by default.
-        fuse_loss: In training, compute a causal language model's loss without its logits. Off by default.
+        fuse_loss: In training, compute a language model's loss without its logits. Off by default.
         graph_decoding: Replay `generate`'s decoding step as a CUDA graph. On by default.
         split_documents: Keep documents apart wherever `position_ids` start again. On by default.
     """

@@ -63,6 +63,8 @@ def reads_of(head: Any) -> Reads | None:
         if owner.__module__.startswith("transformers.models.") and getattr(owner, "forward", None) is forward:
             if head.config.is_encoder_decoder:
                 return Reads.TARGETS if owner.__name__.endswith(("ForConditionalGeneration", "MTModel")) else None
+            if getattr(head, "z_loss_coefficient", 0):  # Bamba averages that loss over padding too.
+                return Reads.EVERYTHING
             reads = next((it for end, it in _HEADS.items() if owner.__name__.endswith(end)), None)
             return Reads.FIRST_TOKEN if reads is Reads.LAST_TOKEN and is_encoder(head.config) else reads
     return None

@@ -17,6 +17,7 @@ class Family:
     positions: Literal["columns", "real tokens", "after the padding id"] = "columns"
     needs_ids: bool = False  # It does more with its token ids than to look them up.
     relays: bool = False  # Its multimodal model hands its text model's output on as it is.
+    own_loss: bool = False  # Its head edits the logits, or scores them in a way of its own.
     step_masks: Literal["one", "by layer type"] | None = None  # what its decoding step takes, if that can be replayed
     tests_mask_type: bool = False  # It asks whether its mask is a tensor.
     own_attention: tuple[str, ...] = ()  # classes that look as if they called the attention interface, and do not
@@ -60,7 +61,10 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     (_TOKEN_WISE, {"skips": "layers"}),
     (_FEED_FORWARD_ONLY, {"skips": "feed-forward blocks"}),
     (_RELAYING, {"relays": True}),
-    ("camembert data2vec roberta roberta_prelayernorm xlm_roberta xlm_roberta_xl", {"positions": "after the padding id"}),
+    (
+        "camembert data2vec roberta roberta_prelayernorm xlm_roberta xlm_roberta_xl",
+        {"positions": "after the padding id"},
+    ),
     ("opt", {"positions": "real tokens"}),
     ("gemma3n gemma4", {"needs_ids": True}),
     ("gemma gpt2 llama mistral phi3", {"step_masks": "one"}),

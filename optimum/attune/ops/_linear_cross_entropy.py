@@ -1,6 +1,7 @@
 """Cross-entropy on a linear head, without the matrix of logits."""
 
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,12 +10,16 @@ from ..backends import registry
 from ..backends.base import Operation
 from ._checks import FLOAT_DTYPES, autocast_is_on, check_tensor, finite_float, is_transformed
 
+_BIAS_WIDTH = 8
+
 
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
     *,
+    bias: Tensor | None = None,
+    low_rank: Sequence[tuple[Tensor, Tensor]] = (),
     ignore_index: int = -100,
     softcap: float | None = None,
     divisor: Tensor | float | None = None,
@@ -26,6 +31,8 @@ def linear_cross_entropy(
         hidden: `[N, H]`.
         weight: `[V, H]`. Under autocast both are cast as for a linear layer.
         targets: int64 `[N]`, each below V or equal to `ignore_index`.
+        bias: `[V]`, added to the logits.
+        low_rank: Pairs of `[N, R]` and `[V, R]` whose products are added too. Both are cast to the logits' dtype.
         ignore_index: The target of a token that adds nothing to the loss or to a gradient.
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         divisor: By default the number of tokens that are not ignored.
@@ -45,12 +52,19 @@ def linear_cross_entropy(
         hidden, weight = (x if x.dtype == torch.float64 else x.to(narrow) for x in (hidden, weight))
     if weight.dtype != hidden.dtype:
         raise TypeError(f"weight must have the dtype of hidden, {hidden.dtype}, got {weight.dtype}")
+    terms = [(x.to(hidden.dtype), w.to(hidden.dtype)) for x, w in low_rank]
+    if bias is not None:  # As one more product, wide enough for the matrix units.
+        column = torch.nn.functional.pad(bias.to(hidden.dtype)[..., None], (0, _BIAS_WIDTH - 1))
+        terms.append((hidden.new_ones(hidden.shape[0], _BIAS_WIDTH), column))
+    for x, w in terms:
+        if x.ndim != 2 or x.shape[0] != hidden.shape[0] or w.shape != (weight.shape[0], x.shape[1]):
+            raise ValueError(f"bias must be [V], and low_rank hold [N, R] with [V, R], for V = {weight.shape[0]}")
 
     features = ("" if softcap is None else "softcap", "transformed" if is_transformed() else "")
     width = operator.index(hidden.shape[1])
     chosen = registry.select(("linear_cross_entropy", device, hidden.dtype, width, width), features, backend)
     return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
-        hidden, weight, targets, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
+        hidden, weight, targets, terms, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
     )
 
 
@@ -58,6 +72,7 @@ def _reference(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
+    terms: Sequence[tuple[Tensor, Tensor]],
     *,
     ignore_index: int,
     softcap: float | None,
@@ -65,6 +80,8 @@ def _reference(
 ) -> Tensor:
     """From the whole matrix of logits."""
     logits = torch.nn.functional.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
+    for term in terms:
+        logits = logits + torch.nn.functional.linear(*term)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     if divisor is None:

@@ -29,7 +29,7 @@ _TOKEN_WISE_FILES = (
 )
 _TOKEN_WISE_CLASSES = frozenset(
     {nn.Module, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity}
-    | {nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid}
+    | {nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.CrossEntropyLoss}
 )
 
 

@@ -1,7 +1,9 @@
 """`fuse_loss=True` on the families' causal language models."""
 
 import copy
+import functools
 import inspect
+import itertools
 import pickle
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 
 from optimum import attune
 from tests.patches.intruders import SquashedLinears, wrap
+from tests.patches.padding import cases
 from tests.patches.tiny import batch_for, gradients, relative_error, tiny_model
 
 pytestmark = pytest.mark.usefixtures("_small_chunks")
@@ -99,20 +102,19 @@ def _with_wrapped_head(model):
     model.lm_head.forward = lambda hidden: 2 * nn.Linear.forward(model.lm_head, hidden)
 
 
-def _with_lora_on_head(model):
+def _with_lora_on_head(model, **options):
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False), model)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False, **options), model)
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (_with_hook, "hooks"),
-        (_with_bias, "bias"),
         (_with_own_loss, "loss_function"),
         (_with_wrapped_head, "wrapped"),
-        (_with_lora_on_head, "lora"),
+        (functools.partial(_with_lora_on_head, use_dora=True), "lora"),
     ],
 )
 def test_a_head_changed_after_patching_is_left_stock(device, change, reason):
@@ -123,6 +125,53 @@ def test_a_head_changed_after_patching_is_left_stock(device, change, reason):
     entry = verdict(fused)
     assert not entry.applied
     assert reason in entry.detail
+
+
+def _with_saved_head(model):
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"]), model)
+    model.lm_head.modules_to_save.default.weight.data *= 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "changes", [[_with_bias], [_with_lora_on_head], [_with_bias, _with_lora_on_head], [_with_saved_head]]
+)
+def test_a_bias_and_lora_on_the_head_are_fused(device, family, changes):
+    stock, fused = pair(device, family)
+    for model, change in itertools.product((stock, fused), changes):
+        torch.manual_seed(2)
+        change(model)
+    assert_same_step(fused, stock, labelled(stock))
+    assert verdict(fused).applied
+    if _with_lora_on_head in changes:
+        for model in (stock, fused):
+            model.requires_grad_().lm_head.enable_adapters(False)
+        assert_same_step(fused, stock, labelled(stock))
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("granite", {"logits_scaling": 3.0}),
+        ("cohere", {"logit_scale": 0.3}),
+        ("phi", {}),
+        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+        ("bert", {}),
+        ("roberta", {}),
+    ],
+)
+def test_scaled_biased_routed_and_masked_heads(device, family, fields):
+    stock, fused = cases.pair(family, device, "ForMaskedLM" if "bert" in family else None, **fields)
+    attune.patch(fused, fuse_loss=True)
+    assert_same_step(fused, stock, labelled(stock))
+
+
+def test_a_forward_that_needs_the_logits_gets_them(device):
+    stock, fused = cases.pair("bamba", device, z_loss_coefficient=0.1, mamba_n_heads=8, attn_layer_indices=[1])
+    attune.patch(fused, fuse_loss=True)
+    assert_same_step(fused, stock, labelled(stock), has_logits=True)
+    assert "does more with the logits" in str(attune.stats(fused))
 
 
 def test_a_change_to_a_class_or_to_torch_is_not_passed_over(device, monkeypatch):
@@ -154,8 +203,7 @@ def test_lora_in_the_layers_trains_over_a_frozen_head(device):
 
 
 def test_other_models_are_reported(monkeypatch):
-    assert "not known" in verdict(tiny_model("granite"), fuse_loss=True).detail
-    assert "no causal language model" in verdict(nn.Linear(1, 1), fuse_loss=True).detail
+    assert "no language model" in verdict(nn.Linear(1, 1), fuse_loss=True).detail
     model = tiny_model("llama")
     model.forward = lambda *args, **kwargs: None
     assert "already replaced" in verdict(model, fuse_loss=True).detail

@@ -179,7 +179,7 @@ def test_the_plain_version_needs_no_values():
     hidden, weight, targets = (x.detach().to("meta") for x in problem("cpu"))
     backend = all_backends()["portable"]
     assert not backend.read_pays(targets, weight)
-    found = loss_chunks._in_chunks(backend, hidden, weight, targets, -100, 2.0, True, True)
+    found = loss_chunks._in_chunks(backend, [hidden, weight], targets, -100, 2.0, [True, True])
     assert [x.shape for x in found] == [(), hidden.shape, weight.shape]
 
 

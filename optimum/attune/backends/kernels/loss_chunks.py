@@ -4,6 +4,8 @@ The loss is a scalar, so its gradients are known up to a factor while a chunk's 
 computes them there, and the backward pass only scales them: three matrix products, as with the whole matrix.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,15 +43,16 @@ class ChunkedLoss:
         _owners[self.name] = self
 
     def linear_cross_entropy(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, *, ignore_index: int, softcap: float | None,
-        divisor: Tensor | float | None,
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, terms: Sequence[tuple[Tensor, Tensor]], *,
+        ignore_index: int, softcap: float | None, divisor: Tensor | float | None,
     ) -> Tensor:  # fmt: skip
         # A compiled graph always holds the operation: choosing by length there would recompile as lengths change.
         if not torch.compiler.is_compiling() and _whole_is_cheaper(hidden.shape[0], *weight.shape):
             whole = OPERATIONS["linear_cross_entropy"].reference
-            return whole(hidden, weight, targets, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
-        wants = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight)]
-        total = _summed_loss(self.name, hidden, weight, targets, ignore_index, softcap, *wants)[0]
+            return whole(hidden, weight, targets, terms, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
+        factors = [hidden, weight, *(x for term in terms for x in term)]
+        wants = [torch.is_grad_enabled() and x.requires_grad for x in factors]
+        total = _summed_loss(self.name, factors, targets, ignore_index, softcap, wants)[0]
         count = (targets != ignore_index).sum()
         # With every token ignored the mean is NaN, as torch's is, but its gradients are zero.
         return torch.where(count > 0, total, 0.0) / (count if divisor is None else divisor)
@@ -72,6 +75,10 @@ class ChunkedLoss:
 
     def rows_per_chunk(self, vocabulary: int) -> int:
         return max(512, 2**24 // vocabulary)
+
+    def column_parts(self, vocabulary: int) -> list[slice]:
+        """Those of the logits that each product is split into."""
+        return [slice(0, vocabulary)]
 
     def read_pays(self, targets: Tensor, weight: Tensor) -> bool:
         """Whether to read the targets on the host, in order to leave out the ignored tokens."""
@@ -113,74 +120,78 @@ def _scored_rows(targets: Tensor, ignore_index: int, vocabulary: int) -> Tensor 
     return scored.to(torch.uint8).argsort(descending=True, stable=True)[:count]  # `nonzero` would read again.
 
 
-def _empty_gradients(hidden: Tensor, weight: Tensor, wants_hidden: bool, wants_weight: bool) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    d_hidden = hidden.new_empty(hidden.shape if wants_hidden else (0,))
-    return d_hidden, weight.new_empty(weight.shape if wants_weight else (0,), dtype=wide)
+def _empty_gradients(factors: Sequence[Tensor], wants: Sequence[bool]) -> list[Tensor]:
+    """A weight's is summed over the chunks, so it is wide."""
+    dtypes = (factors[0].dtype, torch.promote_types(factors[0].dtype, torch.float32))
+    return [x.new_empty(x.shape if wants[at] else (0,), dtype=dtypes[at % 2]) for at, x in enumerate(factors)]
 
 
 def _in_chunks(
-    backend: ChunkedLoss, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
-    wants_hidden: bool, wants_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    backend: ChunkedLoss, factors: Sequence[Tensor], targets: Tensor, ignore_index: int, softcap: float | None,
+    wants: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    hidden, weight = factors[:2]
     tokens, vocabulary = len(hidden), len(weight)
-    d_hidden, d_weight = _empty_gradients(hidden, weight, wants_hidden, wants_weight)
-    losses = hidden.new_empty(tokens, dtype=d_weight.dtype)
+    gradients = _empty_gradients(factors, wants)
+    losses = hidden.new_empty(tokens, dtype=gradients[1].dtype)
     if tokens == 0:
-        return losses.sum(), d_hidden, d_weight.zero_()
+        return [losses.sum(), *(it.zero_() for it in gradients)]
     gain = _FLOAT16_GAIN if hidden.dtype == torch.float16 else 1.0
-    scoring = Scoring(ignore_index, softcap, gain if wants_hidden or wants_weight else None)
+    scoring = Scoring(ignore_index, softcap, gain if any(wants) else None)
     chunks = -(-tokens // backend.rows_per_chunk(vocabulary))
     rows = min(tokens, _round_up(-(-tokens // chunks), _ROW_MULTIPLE))  # Even sizes leave no thin last chunk.
     scratch = hidden.new_empty(rows, _round_up(vocabulary, _ALIGNMENT))
     for start in range(0, tokens, rows):
         chunk = slice(start, start + rows)
-        x = hidden[chunk]
-        logits = torch.mm(x, weight.T, out=scratch[: len(x), :vocabulary])
+        logits = scratch[: min(rows, tokens - start), :vocabulary]
+        parts = backend.column_parts(vocabulary)
+        for at, part in itertools.product(range(0, len(factors), 2), parts):
+            logits[:, part].addmm_(factors[at][chunk], factors[at + 1][part].T, beta=float(at > 0))
         backend.score_chunk(logits, targets[chunk], losses[chunk], scoring)
-        if wants_hidden:
-            d_hidden[chunk].addmm_(logits, weight, beta=0.0, alpha=1 / gain)
-        if wants_weight:
-            backend.add_product(d_weight, logits.T, x, float(start > 0), 1 / gain)
-    return losses.sum(), d_hidden, d_weight
+        for at, part in itertools.product(range(0, len(factors), 2), parts):
+            x, w, d_logits = factors[at][chunk], factors[at + 1][part], logits[:, part]
+            if wants[at]:
+                gradients[at][chunk].addmm_(d_logits, w, beta=float(part.start > 0), alpha=1 / gain)
+            if wants[at + 1]:
+                backend.add_product(gradients[at + 1][part], d_logits.T, x, float(start > 0), 1 / gain)
+    return [losses.sum(), *gradients]
 
 
-# Returns the summed loss and its gradients, of which one that is not wanted is empty.
+# `factors` are inputs [N, H] and weights [V, H] by turns, and the logits the sum of their products. It returns the
+# summed loss and then its gradients, of which one that is not wanted is empty.
 torch.library.define(
     "attune::linear_cross_entropy",
-    "(str backend, Tensor hidden, Tensor weight, Tensor targets, int ignore_index, float? softcap, "
-    "bool wants_hidden, bool wants_weight) -> (Tensor, Tensor, Tensor)",
+    "(str backend, Tensor[] factors, Tensor targets, int ignore_index, float? softcap, bool[] wants) -> Tensor[]",
 )
 _summed_loss = torch.ops.attune.linear_cross_entropy.default
 
 
 @torch.library.impl("attune::linear_cross_entropy", "default")
 def _forward(
-    name: str, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
-    wants_hidden: bool, wants_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    backend, options = _owners[name], (ignore_index, softcap, wants_hidden, wants_weight)
+    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool]
+) -> list[Tensor]:
+    backend, options, weight = _owners[name], (ignore_index, softcap, wants), factors[1]
     rows = _scored_rows(targets, ignore_index, len(weight)) if backend.read_pays(targets, weight) else None
     with DisableAutocast():
         if rows is None:
-            return _in_chunks(backend, hidden, weight, targets.contiguous(), *options)
-        loss, d_hidden, d_weight = _in_chunks(backend, hidden[rows], weight, targets[rows], *options)
-        if wants_hidden:
-            d_hidden = hidden.new_zeros(hidden.shape).index_copy_(0, rows, d_hidden)
-        return loss, d_hidden, d_weight
+            return _in_chunks(backend, factors, targets.contiguous(), *options)
+        scored = [x if at % 2 else x[rows] for at, x in enumerate(factors)]
+        loss, *gradients = _in_chunks(backend, scored, targets[rows], *options)
+        for at in (it for it in range(0, len(factors), 2) if wants[it]):
+            gradients[at] = factors[at].new_zeros(factors[at].shape).index_copy_(0, rows, gradients[at])
+        return [loss, *gradients]
 
 
 @torch.library.register_fake("attune::linear_cross_entropy")
 def _forward_shapes(
-    name: str, hidden: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, softcap: float | None,
-    wants_hidden: bool, wants_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    d_hidden, d_weight = _empty_gradients(hidden, weight, wants_hidden, wants_weight)
-    return d_weight.new_empty(()), d_hidden, d_weight
+    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool]
+) -> list[Tensor]:
+    gradients = _empty_gradients(factors, wants)
+    return [gradients[1].new_empty(()), *gradients]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.wants = inputs[-2:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.wants = inputs[-1]
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -193,15 +204,15 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return (gradient * factor[None]).to(dtype)
 
 
-def _backward(ctx: Any, d_loss: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("the fused loss has no second derivative; backend='reference' or fuse_loss=False has one")
-    kept = ctx.saved_tensors
-    d_hidden, d_weight = (
+    kept, d_loss = ctx.saved_tensors, d_results[0]
+    d_factors = [
         _scaled(gradient, d_loss, kept[0].dtype) if wanted and d_loss is not None else None
         for gradient, wanted in zip(kept, ctx.wants, strict=True)
-    )
-    return None, d_hidden, d_weight, None, None, None, None, None
+    ]
+    return None, d_factors, None, None, None, None
 
 
 torch.library.register_autograd("attune::linear_cross_entropy", _backward, setup_context=_save)

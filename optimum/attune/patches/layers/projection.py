@@ -1,6 +1,7 @@
 """A linear layer as the fused operations see it, whether it is plain, adapted or quantised."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,6 +10,36 @@ from ..foreign import has_hooks, is_library_code
 from .parts import parameter
 
 Weights = tuple[Tensor, Tensor | None]  # The result is `x @ weight.T + bias`.
+
+
+class LowRank(NamedTuple):
+    """An adapter, which adds `scale * up(down(dropout(x)))`."""
+
+    down: Any
+    up: Any
+    dropout: nn.Module
+    scale: float
+
+
+class Adapted(NamedTuple):
+    base: nn.Module
+    adapters: tuple[LowRank, ...]  # those that are active now
+
+
+ADAPTER_READERS: list[Callable[[nn.Module], Adapted | None]] = []  # `integrations` fills it.
+
+
+def adapted(module: nn.Module) -> Adapted | None:
+    return next(filter(None, (read(module) for read in ADAPTER_READERS)), None)
+
+
+def terms_of(module: Any, x: Tensor) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor]]:
+    """A linear layer's result, adapted or not, as a sum of products `input @ weight.T` and of biases."""
+    base, adapters = (type(module) is not nn.Linear and adapted(module)) or (module, ())
+    terms = [(x, base.weight)]
+    for down, up, dropout, scale in adapters:
+        terms.append((down(dropout(x.to(down.weight.dtype))) * scale, up.weight))
+    return terms, [] if base.bias is None else [base.bias]
 
 
 class Projection:

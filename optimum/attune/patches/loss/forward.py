@@ -1,68 +1,23 @@
-"""The causal language model's `forward`. Whatever the fused loss does not cover goes to the class's own."""
+"""A language model's `forward` in training. Its own code runs, around logits that are never computed."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.loss import loss_utils
-from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
-from ... import _compat
 from ..._pickles import stored_as
 from ...backends.registry import all_backends
-from ...families.heads import Reads, reads_of
+from ...ops._checks import autocast_is_on
 from ...ops._linear_cross_entropy import linear_cross_entropy
 from ..calls import by_name
-from ..foreign import SHARDING, calls_are_intercepted, has_hooks, is_stock_class, is_stock_file
-from ..layers.projection import is_plain_linear
-from ..padding.head import LOSS_FILES, has_stock_loss, outside_base
-from ..snapshot import remembered
+from ..layers.projection import terms_of
 from ..state import STATE, Wrapper
+from .logits import Logits, Loss
+from .reasons import HEAD, call_reason, reason_now
 from .sharded_head import inside_hooks, is_sharded_linear
 
-_HEAD_ONLY = ("labels", "logits_to_keep", "return_dict")
 _HEAD_IS_RUNNING = "loss"
-
-
-def class_reason(model: Any) -> str | None:
-    if not is_stock_class(type(model)):
-        return "its class's forward is not transformers' own"
-    if reads_of(model) is not Reads.NEXT_TOKENS:
-        return "its forward is not known to end in a linear head and a plain cross-entropy"
-    return None
-
-
-def head_reason(model: Any) -> str | None:
-    """What the fused loss would pass over."""
-    head = model.lm_head
-    is_sharded = is_sharded_linear(head)
-    if type(head) is not nn.Linear and not is_sharded:
-        return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-    if head.bias is not None:
-        return "its head has a bias"
-    if has_hooks(head, SHARDING if is_sharded else ()):
-        return "its head has hooks, or its forward is wrapped"
-    if not is_sharded and not is_plain_linear(head):
-        return "torch's Linear is replaced"
-    if not has_stock_loss(model):
-        return "it has a loss_function of its own"
-    return _weight_reason(head)
-
-
-def _weight_reason(head: Any) -> str | None:
-    is_plain = type(head) is not nn.Linear or type(head.weight) in (nn.Parameter, Tensor)
-    if is_plain and head.bias is None and head.weight.shape == (head.out_features, head.in_features):
-        return None
-    return "its head's weight is sharded or quantised" if head.bias is None else "its head has a bias"
-
-
-def _examine(model: Any) -> str | None:
-    return class_reason(model) or head_reason(model)
-
-
-@torch.compiler.assume_constant_result
-def _are_stock_classes(kind: type) -> bool:
-    return is_stock_class(kind) and is_stock_class(nn.Linear) and is_stock_file(vars(loss_utils))
 
 
 def loss_backend(name: str | None) -> str | None:
@@ -75,31 +30,23 @@ def _has_loss(name: str) -> bool:
     return hasattr(all_backends()[name], "linear_cross_entropy")
 
 
-def _reason_now(model: Any) -> str | None:
-    if torch.compiler.is_compiling():
-        head = model.lm_head
-        is_bare = type(head) is nn.Linear and not any(getattr(head, hooks) for hooks in _compat.HOOKS)
-        is_stock = is_bare and not hasattr(head, "_hf_hook") and model.loss_function is loss_utils.ForCausalLMLoss
-        return _weight_reason(head) if is_stock and _are_stock_classes(type(model)) else "its head is not stock"
-    reason = remembered(model, _examine, outside_base, LOSS_FILES) or _weight_reason(model.lm_head)
-    return reason or ("torch's functions are intercepted" if calls_are_intercepted() else None)
-
-
 @stored_as("loss")
 def loss_forward(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In evaluation the logits are kept, since `Trainer` computes its metrics from them."""
     if not model.training or (given := by_name(model, args, kwargs)) is None:
         return forward(model, *args, **kwargs)
-    state = getattr(model, STATE)
-    reason = _call_reason(model, given) or _reason_now(model)
-    if not torch.compiler.is_compiling():
-        if reason is None:
-            state.counters.took("loss")
-        elif torch.is_grad_enabled():
-            state.counters.missed("loss", reason)
-        if (base_state := vars(model.base_model).get(STATE)) is not None:
-            base_state.caches[_HEAD_IS_RUNNING] = True
-    return forward(model, *args, **kwargs) if reason else _fused(model, given, loss_backend(state.options.backend))
+    state, is_counted = getattr(model, STATE), not torch.compiler.is_compiling()
+    if is_counted and (base_state := vars(model.base_model).get(STATE)) is not None:
+        base_state.caches[_HEAD_IS_RUNNING] = True
+    if reason := call_reason(model, given) or reason_now(model):
+        outputs = forward(model, *args, **kwargs)
+    else:
+        outputs, reason = _without_logits(forward, model, args, kwargs)
+    if is_counted and reason is None:
+        state.counters.took("loss")
+    elif is_counted and torch.is_grad_enabled():
+        state.counters.missed("loss", reason)
+    return outputs
 
 
 @stored_as("loss bypass")
@@ -111,40 +58,60 @@ def note_bypass(base: Any) -> None:
             state.counters.missed("loss", "the caller runs the base model and computes a loss itself")
 
 
-def _fused(model: Any, given: dict[str, Any], backend: str | None) -> Any:
-    outputs = model.base_model(**{name: value for name, value in given.items() if name not in _HEAD_ONLY})
-    hidden = outputs.last_hidden_state
-    ignore_index, targets = given.get("ignore_index", -100), given.get("shift_labels")
-    if targets is None:
-        targets = nn.functional.pad(given["labels"], (0, 1), value=ignore_index)[..., 1:]
-    divisor = given.get("num_items_in_batch")
-    head = model.lm_head
+class _DeferredHead(nn.Module):
+    """Takes the head's place for one call of the model."""
+
+    def __init__(self, head: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.head, self.loss = head, loss
+        self.uses: set[str] = set()
+
+    @property
+    def weight(self) -> Any:
+        return self.head.weight
+
+    def forward(self, hidden: Tensor) -> Logits:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if autocast_is_on(device) else hidden.dtype
+        return Logits(self.head, hidden, dtype, self.loss, self.uses)
+
+
+def _without_logits(forward: Wrapper, model: Any, args: Any, kwargs: Any) -> tuple[Any, str | None]:
+    """The outputs, and why they have logits after all."""
+    state = getattr(model, STATE)
+    path, _, name = state.settings[HEAD].rpartition(".")
+    children = model.get_submodule(path)._modules
+    head = children[name]
+    deferred = children[name] = _DeferredHead(head, functools.partial(_loss, loss_backend(state.options.backend)))
+    try:
+        outputs = forward(model, *args, **kwargs)
+    finally:
+        children[name] = head
+    if deferred.uses == {"cross_entropy"}:
+        return type(outputs)(**{name: it for name, it in outputs.items() if type(it) is not Logits}), None
+    values = {name: it.values() if type(it) is Logits else it for name, it in outputs.items()}
+    return type(outputs)(**values), "its forward does more with the logits than to scale, cap and score them"
+
+
+def _loss(backend: str | None, logits: Logits, targets: Tensor, ignore_index: int, divisor: float | None) -> Tensor:
+    head, factor = logits.head, logits.factor()
 
     def loss_of(hidden: Tensor) -> Tensor:
+        terms, biases = terms_of(head, hidden)
+        if logits.columns != head.out_features:
+            terms, biases = [(x, it[: logits.columns]) for x, it in terms], [it[: logits.columns] for it in biases]
+        if factor != 1.0:
+            terms, biases = [(x * factor, weight) for x, weight in terms], [it * factor for it in biases]
+        biases += [] if logits.bias is None else [logits.bias * (logits.cap or 1.0)]
         return linear_cross_entropy(
-            hidden.flatten(0, -2),
-            head.weight,
-            targets.flatten().to(hidden.device),
+            *terms[0],
+            targets,
+            bias=sum(biases[1:], biases[0]) if biases else None,
+            low_rank=terms[1:],
             ignore_index=ignore_index,
-            softcap=model.config.final_logit_softcapping if _caps_logits(type(model)) else None,
-            divisor=divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor,
+            softcap=logits.cap,
+            divisor=divisor,
             backend=backend,
         )
 
-    loss = loss_of(hidden) if type(head) is nn.Linear else inside_hooks(head, hidden, loss_of)
-    output = CausalLMOutputWithCrossAttentions if hasattr(outputs, "cross_attentions") else CausalLMOutputWithPast
-    return output(loss=loss, **{name: value for name, value in outputs.items() if name != "last_hidden_state"})
-
-
-@torch.compiler.assume_constant_result
-def _caps_logits(kind: type) -> bool:
-    return "Gemma" in kind.__name__
-
-
-def _call_reason(model: Any, given: dict[str, Any]) -> str | None:
-    """A tuple has no place for absent logits, and `logits_to_keep` asks for some."""
-    if given.get("labels") is None:
-        return "the call has no labels"
-    keep, as_dict = given.get("logits_to_keep", 0), given.get("return_dict")
-    as_dict = model.config.return_dict if as_dict is None else as_dict
-    return None if as_dict and isinstance(keep, int) and keep == 0 else "the call asks for logits"
+    return inside_hooks(head, logits.hidden, loss_of) if is_sharded_linear(head) else loss_of(logits.hidden)

@@ -20,6 +20,11 @@ class TritonLoss(ChunkedLoss):
         """Each chunk reads and writes the weight's float32 gradient, which fewer rows' arithmetic would not hide."""
         return max(2048, 2**28 // vocabulary)
 
+    def column_parts(self, vocabulary: int) -> list[slice]:
+        """cuBLAS's fast kernels need a multiple of 8, and are five times as fast. RoBERTa has 50,265 tokens."""
+        aligned = vocabulary - vocabulary % 8
+        return [it for it in (slice(0, aligned), slice(aligned, vocabulary)) if it.start < it.stop]
+
     def read_pays(self, targets: Tensor, weight: Tensor) -> bool:
         return len(targets) * weight.numel() >= READ_PAYS_FROM and devices.can_read(targets)
 
