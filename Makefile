@@ -50,7 +50,7 @@ matrix: $(HAS_TOOLS) ## Run the test matrix on DEVICE, record its result, and re
 	$(PY) -m pytest --device=$(DEVICE) --matrix-results=perf/results/matrix $(ARGS); \
 		status=$$?; $(PY) -m tests.matrix.table && exit $$status
 
-matrix-table: $(HAS_TOOLS) ## Rewrite the table in docs/matrix.md from the recorded results
+matrix-table: $(HAS_TOOLS) ## Rewrite the table in docs/backends.md from the recorded results
 	$(PY) -m tests.matrix.table
 
 sweep: $(HAS_TOOLS) ## Hold every text model type against stock, and rewrite docs/supported-models.md

@@ -26,7 +26,7 @@ def main(device: torch.device) -> None:
     model = AutoModelForSequenceClassification.from_pretrained(
         args.model, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
     )
-    attune.patch(model)  # before DDP, which would overwrite the constant buffers between the two passes
+    attune.patch(model)  # Otherwise DDP would overwrite the constant buffers between the two passes.
     if not args.no_lora:
         model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
 

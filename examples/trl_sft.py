@@ -18,7 +18,7 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     attune.patch(model)
-    # This trainer calls the base model past its head. It pads on the right, and scores no padding.
+    # This trainer scores no padding. Saying so skips it without waiting for gradients to show that.
     attune.patch(model.base_model, skip_padding=True)
 
     trainer = SFTTrainer(model, args=config, train_dataset=texts, processing_class=load_tokenizer(args.model))

@@ -28,7 +28,7 @@ def anchors_of(page):
 
 
 def run_samples(page):
-    """As one script in the working folder. It is a file because `patch` and `check` read source."""
+    """As one script in the working folder. It is a file because `check` and budgets name source lines."""
     script = Path("sample.py").resolve()
     script.write_text("\n".join(fences_of(page, "python")), encoding="utf-8")
     return runpy.run_path(str(script), run_name="__main__")

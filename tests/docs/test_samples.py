@@ -44,29 +44,34 @@ def has_its_own_registry(request):
 
 
 READER = {
-    "docs/ddp.md": has_a_process_group,
-    "docs/models.md": has_a_padding_token_and_a_tuned_state,
-    "docs/backends.md": has_its_own_registry,
+    "docs/extending.md": has_its_own_registry,
+    "docs/fast-paths.md": has_a_process_group,
+    "docs/recurrent-models.md": has_a_padding_token_and_a_tuned_state,
 }
 
 # What the comments and the text around the samples promise, given the samples' variables and what they printed.
 CLAIMS = {
     "README.md": lambda it, out: "patched  attention" in out and it["model"].config._attn_implementation == "sdpa",
-    "docs/backends.md": lambda it, out: "mine" in registry.all_backends(),
-    "docs/budgets.md": lambda it, out: "clone" in out and "sample.py:" in out,
-    "docs/check.md": lambda it, out: (
-        re.sub(r"\S*sample\.py", "sample.py", out) == fences_of("docs/check.md", "text")[0]
+    "docs/api.md": lambda it, out: "taken 1 of 2 times" in out and it["q"].grad.any(),
+    "docs/benchmarking.md": lambda it, out: "clone" in out and "sample.py:" in out,
+    "docs/debugging.md": lambda it, out: (
+        re.sub(r"\S*sample\.py", "sample.py", out).startswith(fences_of("docs/debugging.md", "text")[0])
+        and "step 3" in out
+        and attune.replay(it["model"], it["path"]).subject == "exp"
     ),
-    "docs/ddp.md": lambda it, out: "position_ids" in out and not list(it["model"].buffers()),
+    "docs/extending.md": lambda it, out: "mine" in registry.all_backends(),
+    "docs/fast-paths.md": lambda it, out: (
+        it["output"].logits is None
+        and it["model"].lm_head.weight.grad.any()
+        and "bert.embeddings.position_ids" in dict(it["reward"].named_buffers()).keys() & it["ddp"].parameters_to_ignore
+    ),
     "docs/getting-started.md": lambda it, out: (
         "The river" in out and torch.equal(it["stock"].lm_head.weight, it["model"].lm_head.weight.cpu())
     ),
-    "docs/loss.md": lambda it, out: it["output"].logits is None and it["model"].lm_head.weight.grad.any(),
-    "docs/models.md": lambda it, out: torch.allclose(
-        it["second"].logits, it["model"](it["ids"]).logits[:, 2:], atol=1e-4
+    "docs/recurrent-models.md": lambda it, out: (
+        any(part.grad.any() for part in it["learned"])
+        and torch.allclose(it["second"].logits, it["model"](it["ids"]).logits[:, 2:], atol=1e-4)
     ),
-    "docs/nan-watch.md": lambda it, out: "step 3" in out and attune.replay(it["model"], it["path"]).subject == "exp",
-    "docs/rwkv4.md": lambda it, out: any(part.grad.any() for part in it["learned"]),
 }
 
 

@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/matrix.md from the recorded results: `python -m tests.matrix.table`."""
+"""Rewrites the table in docs/backends.md from the recorded results: `python -m tests.matrix.table`."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from optimum.attune.benchmarking.matrix import IN_SIMULATION, ON_HARDWARE, PASSE
 from optimum.attune.benchmarking.results import ResultsError, load_json
 
 ROOT = Path(__file__).parents[2]
-RESULTS, PAGE = ROOT / "perf" / "results" / "matrix", ROOT / "docs" / "matrix.md"
+RESULTS, PAGE = ROOT / "perf" / "results" / "matrix", ROOT / "docs" / "backends.md"
 MARK = "<!-- What follows is written by `make matrix-table`. -->\n"
 _WORDS = {ON_HARDWARE: "**hardware**", IN_SIMULATION: "simulation"}
 

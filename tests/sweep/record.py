@@ -40,7 +40,7 @@ def markdown(record):
     counts = ", ".join(f"{len(rows)} {status}" for status, rows in by_status.items())
     causes = [row["stock_pair_fault"] for row in passed.values()]
     left = ", ".join(_code(name) for name, row in passed.items() if PAIR_LOSS in row.get("skipped", ()))
-    exception = f" but {left}, which [has BatchNorm](ddp.md#limits)" if left else ""
+    exception = f" but {left}, which [has BatchNorm](fast-paths.md#constants)" if left else ""
     parts = [
         "## Result",
         f"Run on the CPU in float32, with {versions}. Of {len(record['types'])} types: {counts}.",
@@ -53,7 +53,7 @@ def markdown(record):
     if named := [_code(name) for name, row in passed.items() if row.get("cache_fault") == "named"]:
         parts.append(
             f"In {len(named)} types, backward fails through a carried cache, which is written in place. `patch` does "
-            f"not repair that, and [`check`](check.md) names the line in each: {', '.join(named)}."
+            f"not repair that, and [`check`](debugging.md#check) names the line in each: {', '.join(named)}."
         )
     for status, title in ((FAILED, "Failed"), (NOT_RUN, "Not run")):
         if rows := by_status[status]:

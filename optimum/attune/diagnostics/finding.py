@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Where a fault is, why it happens, and what mends it. docs/check.md describes the fields."""
+    """Where a fault is, why it happens, and what mends it. docs/debugging.md describes the fields."""
 
     kind: str
     path: str  # dotted name of the module; "" is the model itself
