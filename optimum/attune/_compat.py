@@ -76,6 +76,7 @@ flash_attention_for_cpu_backward = _private(
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 )
 flash_attention_forward = _private("torch.ops.aten._flash_attention_forward.default")
+grouped_mm = _private("torch._grouped_mm")
 is_avx512_bf16_supported = _private("torch.cpu._is_avx512_bf16_supported")
 softmax_backward_data = _private("torch._softmax_backward_data")
 
@@ -143,6 +144,9 @@ def ddp_relist_buffers(ddp: Any) -> None:
 # transformers
 CHECKPOINT = "_gradient_checkpointing_func"
 OWN_LOSS = "_loss_function"
+EXPERTS_GATE = "_apply_gate"
+EXPERTS_IMPLEMENTATION = "_experts_implementation_internal"
+EXPERT_PARALLEL = "_is_expert_parallel"
 GENERATION_MODE_ARGUMENTS = "_extract_generation_mode_kwargs"
 IMPLEMENTATION = "_attn_implementation_internal"  # of a config; the public name also sets those of its sub-configs
 STOCK_SPLITS_ENCODERS = "position_ids" in inspect.signature(masking_utils.create_bidirectional_mask).parameters

@@ -10,6 +10,7 @@ from .patches.attention import switch_attention
 from .patches.configs import restore_configs
 from .patches.constants import use_floats
 from .patches.decoding import replay_decoding
+from .patches.experts import fuse_experts
 from .patches.layers import fuse_layers
 from .patches.loss import fuse_loss
 from .patches.methods import remove_patches
@@ -32,6 +33,7 @@ PATCHES = (
     repair_xlstm,
     tie_own_models,
     fuse_layers,
+    fuse_experts,
     fuse_loss,
     keep_shapes_static,
     replay_decoding,
@@ -57,7 +59,7 @@ def patch(
         model: Any `nn.Module`: a transformers model, a wrapper around one, or a module that holds several.
         backend: The backend that this model always uses. By default one is chosen for each call.
         skip_padding: Run the layers on real tokens only. By default where it pays and nothing reads the padding.
-        fuse_layers: Fuse norms, rotary embeddings and gated activations. On by default.
+        fuse_layers: Fuse norms, rotary embeddings, activations and experts. On by default.
         fuse_loss: In training, compute a language model's loss without its logits. Off by default.
         graph_decoding: Replay `generate`'s decoding step as a CUDA graph. On by default.
         split_documents: Keep documents apart wherever `position_ids` start again. On by default.

@@ -8,11 +8,20 @@ from tests import devices
 
 AUTOMATIC = "automatic"
 _RECURRENT = ("state", "extreme decays", "packed", "one token")
+LAYER_OPERATIONS = {
+    "rms_norm": ("residual", "unit offset", "rounded once"),
+    "layer_norm": ("residual",),
+    "rotary": ("halves", "half tables", "interleaved"),
+    "glu": ("gated", "plain"),
+    "experts": ("gated", "bias"),
+    "linear_cross_entropy": ("plain", "cap, bias and LoRA"),
+}
 OPERATIONS = {
     "attention": ("causal", "padded", "packed", "window", "bias", "learned bias", "cap and sinks", "dropout", "decode"),
     "wkv4": (*_RECURRENT, "padded"),
     "wkv6": _RECURRENT,
     "gsa": _RECURRENT,
+    **LAYER_OPERATIONS,
 }
 MODELS = ("Llama", "GPT-2", "Whisper", "RWKV-4", "RWKV-6", "GSA")
 
@@ -25,6 +34,7 @@ def operation_cells():
         Cell(operation, backend, dtype, feature)
         for operation, features in OPERATIONS.items()
         for backend in backends
+        if operation not in LAYER_OPERATIONS or hasattr(registry.named(backend), operation)
         for dtype, wanted in (("float32", features), ("bfloat16", features), ("float16", features[:1]))
         for feature in wanted
     ]
@@ -37,7 +47,7 @@ def model_cells():
 
 
 def name_of(cell):
-    return "-".join(cell[:4]).replace(" ", "_")
+    return "-".join(cell[:4]).replace(",", "").replace(" ", "_")
 
 
 def on_cells(cells):

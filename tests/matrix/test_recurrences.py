@@ -17,7 +17,7 @@ FEATURES = {
 }
 
 
-@on_cells([cell for cell in operation_cells() if cell.subject != "attention"])
+@on_cells([cell for cell in operation_cells() if cell.subject in ("wkv4", "wkv6", "gsa")])
 def test_recurrence(cell, device):
     case = Case(cell.subject, key_dim=64, float32_gates=True, **FEATURES[cell.feature])
     call = case.build("cpu", getattr(torch, cell.dtype))

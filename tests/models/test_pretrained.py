@@ -1,12 +1,14 @@
 """Pretrained models against stock, on real text with padding on either side."""
 
+import functools
+
 import pytest
 import torch
 import transformers
 
 from optimum import attune
 from tests.patches.spies import attention_calls
-from tests.patches.tiny import relative_error
+from tests.patches.tiny import gradients, relative_error
 
 pytestmark = pytest.mark.pretrained
 
@@ -14,6 +16,8 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M": transformers.AutoModelForCausalLM,
     "openai-community/gpt2": transformers.AutoModelForCausalLM,
     "google-bert/bert-base-uncased": transformers.AutoModelForMaskedLM,
+    "FacebookAI/roberta-base": transformers.AutoModelForMaskedLM,
+    "distilbert/distilbert-base-uncased": transformers.AutoModelForMaskedLM,
     "google-t5/t5-small": transformers.AutoModelForSeq2SeqLM,
     "openai/whisper-tiny": transformers.AutoModelForSpeechSeq2Seq,
 }
@@ -66,12 +70,29 @@ def test_logits_gradients_and_greedy_tokens_match_stock(loaded, side):
     arguments = inputs_for(model, tokenizer, side)
     attune.unpatch(model)
     stock_logits, stock_gradients, stock_tokens = outcome(model, *arguments)
-    attune.patch(model)
+    attune.patch(model, skip_padding=True)
     with attention_calls() as calls:
         logits, gradients, tokens = outcome(model, *arguments)
 
     assert any(call["key_mask"] is not None or call["cu_seqlens"] is not None for call in calls)
+    assert attune.stats(model).paths["padding"].taken
     assert relative_error(logits, stock_logits) < 1e-4
     errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(gradients, stock_gradients, strict=True)])
     assert errors.norm() / torch.stack([gradient.norm() for gradient in stock_gradients]).norm() < 1e-4
     assert tokens == stock_tokens
+
+
+def test_the_fused_loss_of_a_padded_batch_matches_stock(loaded):
+    model, tokenizer = loaded
+    inputs, ids, real = inputs_for(model, tokenizer, "right")
+    inputs = {name: it for name, it in inputs.items() if not name.startswith("decoder")}
+    found = []
+    for change in (attune.unpatch, functools.partial(attune.patch, skip_padding=True, fuse_loss=True)):
+        change(model)
+        for module in model.modules():  # In training, but for the dropout of its parts.
+            module.training = isinstance(module, transformers.PreTrainedModel)
+        loss = model(**inputs, labels=ids.masked_fill(~real, -100)).loss
+        found.append((loss.detach(), gradients(model, loss)))
+    paths = attune.stats(model.eval()).paths
+    assert paths["loss"].taken == 1 <= paths["padding"].taken
+    assert max(map(relative_error, *found)) < 1e-4

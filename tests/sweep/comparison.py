@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from optimum import attune
+from optimum.attune.patches import experts
 from optimum.attune.patches.attention import forward as attention
 from optimum.attune.patches.layers import forward as layers
 from optimum.attune.patches.layers.parts import Fusing
@@ -84,13 +85,14 @@ def short_step(model):
 
 
 def fused_step(stock):
-    """`short_step` on Triton's kernels but for attention's, which have tests of their own, and how often they ran."""
+    """`short_step` on Triton's kernels but for attention's, which have tests of their own, and the paths that ran."""
     attune.patch(model := copy.deepcopy(stock))
     with (
         mock.patch.object(layers, "fusing_backend", return_value="triton"),
         mock.patch.object(layers, "Fusing", return_value=Fusing("triton")),
+        mock.patch.object(experts, "fusing_backend", return_value="triton"),
     ):
-        return short_step(model), attune.stats(model).paths["layers"].taken
+        return short_step(model), {name for name in ("layers", "experts") if attune.stats(model).paths[name].taken}
 
 
 def error_without_masks(patched, expected):

@@ -12,7 +12,7 @@ import torch
 from optimum import attune
 from tests.patches.tiny import relative_error
 
-from . import comparison
+from . import comparison, fast_paths
 from .caches import cache_fault
 from .comparison import Fault
 from .inputs import PADDINGS, real_outputs
@@ -63,8 +63,13 @@ def _hold_against(model_type, stock, expected):
     checks["classifier"] = functools.partial(_compare_classifier, model_type)
     checks["eager"] = functools.partial(_compare_eager, model_type, stock)
     checks["packed documents"] = functools.partial(_compare_documents, stock, variants)
-    if "layers" in patches and os.environ.get("TRITON_INTERPRET"):
-        checks["fused kernels"] = functools.partial(_compare_fused, stock)
+    ran = {}  # what each fast path was seen to do
+    if not patches.isdisjoint({"layers", "experts"}) and os.environ.get("TRITON_INTERPRET"):
+        checks["fused kernels"] = functools.partial(_compare_fused, stock, ran)
+    if fast_paths.has_loss(stock) and model_type not in _REFERENCES:
+        checks["loss"] = functools.partial(_compare_losses, stock, ran)
+    if "padding" in patches:
+        checks["rows"] = functools.partial(_count_rows, stock, variants[1], ran)
     checks["by name"] = functools.partial(_compare_by_name, model_type, expected)
     skipped = {PAIR_LOSS: "BatchNorm's statistics must stay in the broadcast"} if needs_statistics_kept else {}
     for name, check in checks.items():
@@ -78,7 +83,13 @@ def _hold_against(model_type, stock, expected):
 
     comparison.compare_unpatched(patched, before, stock)
     errors = {name: float(f"{error:.1e}") for name, error in errors.items()}
-    return {"patches": sorted(patches), "errors": errors, "skipped": skipped, "cache_fault": cache_fault(stock)}
+    return {
+        "patches": sorted(patches),
+        "ran": ran,
+        "errors": errors,
+        "skipped": skipped,
+        "cache_fault": cache_fault(stock),
+    }
 
 
 def _compare_use(name, stock, variants):
@@ -107,11 +118,28 @@ def _compare_documents(stock, variants):
     return max(comparison.require_close(relative_error(ours, theirs), "its result") for ours in results)
 
 
-def _compare_fused(stock):
-    """Triton's kernels for the layers' parts, in its interpreter."""
-    ours, launches = comparison.fused_step(stock)
-    if not launches:
+def _compare_losses(stock, ran):
+    with _on_stock():
+        expected = {it: fast_paths.loss_step(copy.deepcopy(stock), it) for it in ("left", "right")}
+        if not all(it.isfinite().all() for loss, gradients in expected.values() for it in (loss, *gradients.values())):
+            raise FloatingPointError("its loss or gradients are not finite")
+    error, is_fused = fast_paths.compare_losses(stock, expected)
+    ran.update({"loss": True} if is_fused else {})
+    return error
+
+
+def _count_rows(stock, packing, ran):
+    if (share := fast_paths.share_of_rows(copy.deepcopy(stock), copy.deepcopy(packing))) >= 1:
+        raise Fault("the report says that padding is skipped, and no row is saved")
+    ran["padding"] = round(share, 2)
+
+
+def _compare_fused(stock, ran):
+    """Triton's kernels for the layers' parts and the experts, in its interpreter."""
+    ours, paths = comparison.fused_step(stock)
+    if not paths:
         return None  # Only an activation is fused, or only the parts of an image encoder.
+    ran.update(dict.fromkeys(sorted(paths), True))
     theirs = comparison.short_step(copy.deepcopy(stock))
     errors = relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
     return comparison.require_close(max(errors), "outputs and gradients")

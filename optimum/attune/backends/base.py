@@ -39,6 +39,46 @@ class RecurrentOperation(Operation):
     out_shape: Callable[..., Sequence[int]]  # From the inputs.
 
 
+class RotaryStyle(NamedTuple):
+    interleaved: bool = False  # Channel 2i pairs with 2i + 1. Otherwise channel i pairs with i + R/2.
+    tables: str = "channels"  # They have a column for each channel, for each of the "pairs", or that in a "first half".
+    keeps_dtype: bool = False  # Wider tables do not widen the result.
+
+    def turned(self, table_width: int) -> int:
+        """R, the number of channels that turn."""
+        return 2 * table_width if self.tables == "pairs" else table_width
+
+    def features(self) -> tuple[str, ...]:
+        return ("interleaved",) if self.interleaved else ()
+
+
+class Step(NamedTuple):
+    """One operation of a chain. Its inputs and outputs are numbered registers; an absent tensor's holds None.
+
+    | kind | inputs | options |
+    | linear | x, weight, bias | |
+    | norm | x, residual, weight, bias | eps; "rms", "once", "offset" or "layer"; whether autocast widens it |
+    | glu | gate, up, and a following linear layer's weight and bias | activation, gated |
+    | rotary | q, k, cos, sin | a `RotaryStyle` |
+    | add, scale, dropout | two tensors, or one | the factor, the rate |
+    | split, heads, swap, merge | one tensor, to or from [B, H, T, D] | the widths, D |
+    """
+
+    kind: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: tuple[Any, ...]
+
+
+class Chain(NamedTuple):
+    """A backend's `chain(chain, *inputs)` returns its outputs. An input among those is handed through."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    width: int  # of its widest norm
+
+
 # By name. `registry.declare` fills it after the backends are imported, so they read it when they are called.
 OPERATIONS: dict[str, Any] = {}
 

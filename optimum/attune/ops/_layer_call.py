@@ -14,7 +14,7 @@ def checked_dtype(**tensors: Tensor | None) -> torch.dtype:
     """The first tensor's, unless another is float64."""
     device = dtype = None
     for name, x in tensors.items():
-        if x is None and name in ("residual", "up", "down"):
+        if x is None and name in ("residual", "bias", "up", "down"):
             continue
         check_tensor(name, x, FLOAT_DTYPES, device)
         assert x is not None
@@ -24,9 +24,19 @@ def checked_dtype(**tensors: Tensor | None) -> torch.dtype:
     return dtype
 
 
-def backend_for(operation: str, x: Tensor, dtype: torch.dtype, name: str | None) -> Any:
+def check_norm_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+    shape = x.shape
+    for name, it in (("weight", weight), ("bias", bias)):
+        if it is not None and (not shape or it.shape != shape[-1:]):
+            raise ValueError(f"{name} must have the shape of x's last axis: x is {list(shape)}, got {list(it.shape)}")
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"residual must have the shape of x, {list(shape)}, got {list(residual.shape)}")
+
+
+def backend_for(operation: str, x: Tensor, dtype: torch.dtype, name: str | None, features: tuple[str, ...] = ()) -> Any:
     width = operator.index(x.shape[-1])  # It chooses the kernel, so torch.compile must not treat it as a symbol.
-    chosen = registry.select((operation, x.device, dtype, width, width), ("transformed",) * is_transformed(), name)
+    features += ("transformed",) * is_transformed()
+    chosen = registry.select((operation, x.device, dtype, width, width), features, name)
     return chosen if x.numel() else registry.REFERENCE  # Empty results must stay in the autograd graph.
 
 

@@ -5,36 +5,34 @@ from torch import Tensor
 from ..backends import registry
 from ..backends.base import Operation
 from ._checks import finite_float
-from ._layer_call import backend_for, checked_dtype, widened
+from ._layer_call import backend_for, check_norm_shapes, checked_dtype, widened
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, residual: Tensor | None = None, *, eps: float, unit_offset: bool = False,
-    backend: str | None = None,
+    rounds_once: bool = False, backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the norm of `x + residual` over the last axis, and that sum: `x` if there is no residual.
 
-    As in Llama, the normalised value is rounded to the sum's dtype and then multiplied by `weight`. With `unit_offset`,
-    as in Gemma, it is multiplied by `1 + weight` and then rounded.
+    As in Llama, the normalised value is rounded to the sum's dtype and then multiplied by `weight`. With `rounds_once`,
+    as in OLMo 2, it is multiplied first. With `unit_offset`, as in Gemma, it is multiplied first, and by `1 + weight`.
     """
     dtype = checked_dtype(x=x, weight=weight, residual=residual)
-    shape = x.shape
-    if not shape or weight.shape != shape[-1:]:
-        raise ValueError(f"weight must have the shape of x's last axis: x is {list(shape)}, got {list(weight.shape)}")
-    if residual is not None and residual.shape != shape:
-        raise ValueError(f"residual must have the shape of x, {list(shape)}, got {list(residual.shape)}")
+    check_norm_shapes(x, weight, None, residual)
     chosen = backend_for("rms_norm", x, dtype, backend)
-    return chosen.rms_norm(x, weight, residual, eps=finite_float("eps", eps), unit_offset=unit_offset)
+    return chosen.rms_norm(
+        x, weight, residual, eps=finite_float("eps", eps), unit_offset=unit_offset, rounds_once=rounds_once
+    )
 
 
 def _reference(
-    x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool
+    x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool, rounds_once: bool
 ) -> tuple[Tensor, Tensor]:
     stream = x if residual is None else x + residual
     wide = widened(stream)
     unit = wide / (wide.square().mean(dim=-1, keepdim=True) + eps).sqrt()
-    if unit_offset:
-        return (unit * (widened(weight) + 1)).to(stream.dtype), stream
+    if unit_offset or rounds_once:
+        return (unit * (widened(weight) + unit_offset)).to(stream.dtype), stream
     return unit.to(stream.dtype) * weight, stream
 
 

@@ -25,27 +25,27 @@ _MOST_RESULTS = 4096
 _results: dict[Hashable, Any] = {}
 
 
-def probe(trial: Callable[[Any], _Result]) -> Callable[[nn.Module], _Result | None]:
-    """Runs `trial(module)` once for each class and setting. One that raises gives None."""
+def probe(trial: Callable[..., _Result]) -> Callable[..., _Result | None]:
+    """Runs `trial(module, *case)` once for each class, setting and case. One that raises gives None."""
 
     @functools.wraps(trial)
-    def once(module: nn.Module) -> _Result | None:
-        key = trial, _code(type(module)), _setting(module)
+    def once(module: nn.Module, *case: Hashable) -> _Result | None:
+        key = trial, _code(type(module)), _setting(module), case
         if key not in _results:
             if len(_results) >= _MOST_RESULTS:
                 _results.clear()
             # A new thread has none of the caller's modes: no autocast, default device, checkpoint or counter.
             with ThreadPoolExecutor(1) as thread:
-                _results[key] = thread.submit(_tried, trial, module).result()
+                _results[key] = thread.submit(_tried, trial, module, case).result()
         return _results[key]
 
     return once
 
 
-def _tried(trial: Callable[[Any], _Result], module: nn.Module) -> _Result | None:
+def _tried(trial: Callable[..., _Result], module: nn.Module, case: tuple[Hashable, ...]) -> _Result | None:
     with torch.random.fork_rng(devices=[]):
         try:
-            return trial(module)
+            return trial(module, *case)
         except Exception:  # It is another kind of module than the trial took it for.
             return None
 
@@ -56,10 +56,15 @@ def _code(kind: type) -> Hashable:
 
 
 def _setting(module: nn.Module) -> Hashable:
-    """Children are replaced in a trial, so only their names and widths count."""
+    """Children are replaced in a trial, so only their names, widths and dropout rates count."""
     fields = {name: _described(it) for name, it in vars(module).items() if name not in _NO_SETTING}
     tensors = [(name, it is None or it.shape) for name, it in (*module._parameters.items(), *module._buffers.items())]
-    return repr(fields), *tensors, *((name, widths(child)) for name, child in module._modules.items())
+    children = [(name, it is None, widths(it), _rate(it)) for name, it in module._modules.items()]
+    return repr(fields), *tensors, *children
+
+
+def _rate(module: Any) -> float | None:
+    return module.p if isinstance(module, nn.Dropout) else None
 
 
 def _described(value: Any) -> object:
@@ -83,9 +88,11 @@ def noise(*shape: int, seed: int = 0) -> Tensor:
 class Stub(nn.Module):
     """Stands for a child: a cheap function of each token that differs for each `seed`, and has no symmetry."""
 
-    def __init__(self, seed: int, widths: tuple[int, int] | None = None) -> None:
+    def __init__(self, seed: int, widths: tuple[int, int] | None = None, p: float | None = None) -> None:
         super().__init__()
         self.seed, self.widths = seed, widths
+        if p is not None:  # BERT's attention reads its rate from a Dropout.
+            self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
         width_in, width_out = self.widths or (x.shape[-1], x.shape[-1])
@@ -108,8 +115,8 @@ class _Opaque:
     __bool__ = __eq__
 
 
-def stand_in(module: nn.Module, children: dict[str, nn.Module] | None = None) -> Any:
-    """The module without hooks or patches, with random weights of its own, and with a `Stub` for each other child."""
+def stand_in(module: nn.Module, children: dict[str, Any] | None = None, shapes: dict[str, Any] | None = None) -> Any:
+    """The module without hooks or patches, with a `Stub` for each other child, and random weights of any `shapes`."""
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
     fields = {name: it for name, it in vars(module).items() if name not in _BOOKKEEPING and not is_ours(it)}
@@ -118,9 +125,10 @@ def stand_in(module: nn.Module, children: dict[str, nn.Module] | None = None) ->
     vars(twin).update(fields, **({"layer_idx": _Opaque()} if "layer_idx" in fields else {}))
     tensors = {**module._parameters, **module._buffers, **{n: it for n, it in fields.items() if isinstance(it, Tensor)}}
     for seed, (name, tensor) in enumerate(tensors.items()):
-        vars(twin)[name] = None if tensor is None else noise(*tensor.shape, seed=100 + seed).requires_grad_()
+        shape = None if tensor is None else (shapes or {}).get(name, tensor.shape)
+        vars(twin)[name] = None if shape is None else noise(*shape, seed=100 + seed).requires_grad_()
     stubs = {
-        name: None if child is None else Stub(seed, widths(child))
+        name: None if child is None else Stub(seed, widths(child), _rate(child))
         for seed, (name, child) in enumerate(module._modules.items())
     }
     twin._modules.update(stubs | (children or {}))

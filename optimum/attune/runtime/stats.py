@@ -10,7 +10,7 @@ from .._pickles import reduced, stored_as
 
 FORMAT_VERSION = 1
 SWITCHES = {"padding": "skip_padding", "layers": "fuse_layers", "loss": "fuse_loss", "decoding": "graph_decoding"}
-PATHS = ("attention", "documents", *SWITCHES)
+PATHS = ("attention", "documents", "experts", *SWITCHES)
 _PATIENCE = 3  # model calls that pass a requested path by before the user is told
 
 
@@ -55,7 +55,7 @@ class PathStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """What a patched model's calls really did. `attention` and `layers` count layers, and `decoding` tokens."""
+    """What a model's calls really did. `attention`, `experts` and `layers` count layers, and `decoding` tokens."""
 
     model: str  # the model's class name
     paths: dict[str, PathStats]

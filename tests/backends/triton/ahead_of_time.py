@@ -19,6 +19,7 @@ from optimum.attune.backends.kernels.attention import AttentionProblem
 from optimum.attune.backends.kernels.recurrence import Recurrence
 from optimum.attune.backends.triton import launching
 from optimum.attune.backends.triton.attention import launchers, plans
+from optimum.attune.backends.triton.experts import products, rows
 from optimum.attune.backends.triton.launching import Card
 from optimum.attune.backends.triton.layers import glu, norm, rotary
 from tests.backends.triton.descriptors import broken_descriptors
@@ -125,15 +126,35 @@ def compile_layers(capability, width, heads, dim, turned, activation, joined=Fal
     q, k = (torch.zeros(1, tokens, count, dim, dtype=dtype).transpose(1, 2) for count in heads)
     other = None if joined else x
     with compiling(capability) as kernels:
-        norm.forward(x, x[0], other, 1 / tokens, joined)
-        norm.backward(x, x[0], x, other, 1 / tokens, joined, not joined)
-        rotary.forward(q, k, table, table, dtype, dtype, joined)
-        hidden = glu.forward(x, other, activation)
-        glu.backward(x, other, hidden, activation, out=other)
+        kind = "offset" if joined else "rms"
+        norm.forward(x, x[0], None, other, 1 / tokens, kind, False)
+        norm.backward(x, x[0], x, other, 1 / tokens, kind, int(not joined))
+        rotary.forward(q, k, table, table, dtype, dtype, joined, joined, "first half" if joined else "channels")
+        hidden = glu.forward(x, other, activation, True)
+        glu.backward(x, other, hidden, activation, True, out=other)
+        if joined:
+            norm.forward(x, x[0], x[0], x, 1 / tokens, "layer", True)
+            norm.backward(x, x[0], x, x, 1 / tokens, "layer", 2)
+            glu.backward(x, None, glu.forward(x, None, "relu2", False), "relu2", False)
+    return kernels
+
+
+def compile_experts(capability, experts, width, inner, tokens=3, dtype="float16"):
+    dtype = getattr(torch, dtype)
+    x, hidden = torch.zeros(2 * tokens, width, dtype=dtype), torch.zeros(2 * tokens, 2 * inner, dtype=dtype)
+    weights, ends = torch.zeros(experts, 2 * inner, width, dtype=dtype), torch.zeros(experts, dtype=torch.int32)
+    with compiling(capability) as kernels:
+        products.grouped_product(x, weights.mT, ends)
+        products.grouped_product(hidden, weights, ends)
+        products.grouped_outer(hidden, x, ends)
+        rows.combine(x, torch.zeros(tokens, 2, dtype=torch.int64), ends, dtype)
+        rows.activate_backward(hidden, x[:, 0], rows.activate(hidden, x[:, 0], "silu", True), "silu", True)
     return kernels
 
 
 def _compiler_for(case):
+    if "experts" in case:
+        return compile_experts
     return compile_recurrence if "operation" in case else compile_layers if "activation" in case else compile_attention
 
 

@@ -111,6 +111,13 @@ def test_layer_kernels_compile_once_for_all_lengths():
     assert others == [first, first]
 
 
+def test_the_experts_kernels_fit_the_smallest_card_and_compile_once():
+    cases = [{"experts": 128, "width": 2048, "inner": 768, "tokens": tokens} for tokens in (1, 1001)]
+    first, second = _in_a_compiling_process(89, cases)
+    _assert_sound(89, cases[0], first)
+    assert [kernel["hash"] for kernel in first] == [kernel["hash"] for kernel in second]
+
+
 def _assert_sound(capability, case, kernels):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] * 1024, (case, kernel)

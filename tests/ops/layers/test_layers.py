@@ -8,44 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum.attune import BackendError
 from optimum.attune.ops._glu import glu
+from optimum.attune.ops._layer_norm import layer_norm
 from optimum.attune.ops._rms_norm import rms_norm
-from optimum.attune.ops._rotary import rotary
+from optimum.attune.ops._rotary import RotaryStyle, rotary
+from tests.ops.layers.accuracy import FLOAT, HALF, assert_accurate, results
 from tests.patches.tiny import relative_error
-
-FLOAT, HALF = torch.float32, "half"
-
-
-@pytest.fixture
-def draw(device):
-    """Random tensors. Half precision is bfloat16, but in the interpreter, which has only float16."""
-    pytest.importorskip("triton")
-    half = torch.bfloat16 if device.type == "cuda" else torch.float16
-    return lambda *shape, dtype=FLOAT: torch.randn(shape).to(device, half if dtype == HALF else dtype).requires_grad_()
-
-
-def results(function, inputs, backend):
-    """The outputs, then every gradient."""
-    outputs = function(*inputs, backend=backend)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    generator = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in outputs]
-    before = [x.detach().clone() for x in (*inputs, *seeds)]
-    found = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], seeds)
-    for x, was in zip((*inputs, *seeds), before, strict=True):
-        assert torch.equal(x.nan_to_num(), was.nan_to_num()), "the caller's tensor was written"
-    return [*outputs, *found]
-
-
-def assert_accurate(function, *inputs):
-    """In half precision the limit is twice the error of plain PyTorch."""
-    exact = results(function, [x.detach().double().requires_grad_(x.requires_grad) for x in inputs], "reference")
-    plain, fused = (results(function, inputs, backend) for backend in ("reference", "triton"))
-    for ours, theirs, truth in zip(fused, plain, exact, strict=True):
-        assert ours.dtype == theirs.dtype
-        assert relative_error(ours, truth) <= max(1e-5, 2 * relative_error(theirs, truth))
-    with torch.no_grad():
-        alone = function(*inputs, backend="triton")
-    assert torch.equal(alone[0] if isinstance(alone, tuple) else alone, fused[0])
 
 
 @pytest.mark.parametrize(
@@ -63,6 +30,58 @@ def test_norm(draw, shape, dtype, weight, residual, unit_offset):
     inputs = [draw(*shape, dtype=dtype), draw(shape[-1], dtype=weight)]
     inputs += [draw(*shape, dtype=residual)] if residual else []
     assert_accurate(functools.partial(rms_norm, eps=1e-2, unit_offset=unit_offset), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "weight", "has_bias", "residual"),
+    [
+        ((3, 11, 60), FLOAT, FLOAT, True, FLOAT),
+        ((5, 768), HALF, HALF, False, None),
+        ((5, 96), HALF, FLOAT, True, FLOAT),
+    ],
+)
+def test_layer_norm(draw, shape, dtype, weight, has_bias, residual):
+    def function(x, scale, *others, backend):
+        return layer_norm(
+            x, scale, others[0] if has_bias else None, others[-1] if residual else None, eps=1e-2, backend=backend
+        )
+
+    inputs = [draw(*shape, dtype=dtype), *(draw(shape[-1], dtype=weight) for _ in range(1 + has_bias))]
+    inputs[0].data += 3
+    assert_accurate(function, *inputs, *([draw(*shape, dtype=residual)] if residual else []))
+
+
+def test_layer_norm_is_torchs_also_with_a_frozen_weight(draw):
+    x, weight, bias = draw(4, 24), draw(24).detach(), draw(24)
+    ours = results(
+        lambda *inputs, backend: layer_norm(*inputs, eps=0.1, backend=backend)[0], [x, weight, bias], "triton"
+    )
+    theirs = results(lambda x, *rest, backend: torch.layer_norm(x, (24,), *rest, 0.1), [x, weight, bias], None)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("tables", "width"), [("channels", 12), ("pairs", 6), ("first half", 12), ("pairs", 8)])
+def test_rotary_styles(draw, interleaved, tables, width):
+    function = functools.partial(rotary, style=RotaryStyle(interleaved, tables, keeps_dtype=True))
+    inputs = draw(2, 3, 2, 16, dtype=HALF), draw(2, 1, 2, 16, dtype=HALF), *(draw(2, 2, width).detach() for _ in "cs")
+    assert_accurate(function, *inputs)
+    assert function(*inputs, backend="triton")[0].dtype == inputs[0].dtype
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "relu2"])
+def test_plain_activations(draw, activation):
+    def function(x, down, backend):
+        return glu(x, None, down, activation=activation, gated=False, backend=backend)
+
+    assert_accurate(function, draw(3, 37), draw(8, 37))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("activation", ["relu", "relu2"])
+def test_relu_hides_minus_infinity_and_shows_nan(draw, activation):
+    x = draw(2).detach().copy_(torch.tensor([-torch.inf, torch.nan]))
+    assert str(glu(x, activation=activation, gated=False, backend="triton").tolist()) == "[0.0, nan]"
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -238,7 +257,7 @@ X, TABLE = torch.ones(2, 3, 4, 8), torch.ones(1, 4, 8)
         (lambda: glu(X, X[0], activation="silu"), ValueError, "up must"),
         (lambda: glu(X[..., :3], activation="silu"), ValueError, "even size"),
         (lambda: glu(X, None, torch.ones(2, 8), activation="silu"), ValueError, r"down must be \[N, 4\]"),
-        (lambda: glu(X, activation="relu"), ValueError, "activation must"),
+        (lambda: glu(X, activation="mish"), ValueError, "activation must"),
     ],
 )
 def test_a_bad_argument_is_named(call, error, message):

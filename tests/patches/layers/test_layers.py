@@ -19,14 +19,14 @@ from transformers.models.llama import modeling_llama
 from optimum import attune
 from optimum.attune.benchmarking import count_budget
 from optimum.attune.ops._rms_norm import rms_norm
-from optimum.attune.patches.layers import attention, fuse_layers, layer, mlp, norm
+from optimum.attune.patches.layers import activation, attention, fuse_layers, norm, program
 from optimum.attune.patches.patcher import Patcher
 from optimum.attune.patches.state import Options
 from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, real_outputs, relative_error, tiny_model
 
 # For each family, the norms of one layer.
 FAMILIES = {"llama": 2, "mistral": 2, "qwen2": 2, "qwen3": 4, "gemma": 2, "gemma2": 4, "gemma3_text": 6, "phi3": 2}
-FIELDS = {"phi3": {"partial_rotary_factor": 0.5}}
+FIELDS = {"phi3": {"partial_rotary_factor": 0.5}, "smollm3": {"no_rope_layers": [1, 0]}}
 
 
 @pytest.fixture
@@ -39,13 +39,13 @@ def kernels():
 def calls(monkeypatch):
     """How often each fused operation has run, with every layer run part by part."""
     counts = collections.Counter()
-    monkeypatch.setattr(layer, "_as_two_nodes", lambda *arguments: None)
+    monkeypatch.setattr(program, "chain_backend", lambda *arguments: None)
 
     def counted(operation, *args, **kwargs):
         counts.update([operation.__name__] * ("ThreadPool" not in threading.current_thread().name))  # not in trials
         return operation(*args, **kwargs)
 
-    for module, name in ((norm, "rms_norm"), (mlp, "glu"), (attention, "rotary")):
+    for module, name in ((norm, "rms_norm"), (activation, "glu"), (attention, "rotary")):
         monkeypatch.setattr(module, name, functools.partial(counted, getattr(module, name)))
     return counts
 
@@ -324,7 +324,7 @@ def test_a_model_that_ran_on_the_cpu_fuses_after_a_move(device, calls):
 
 def test_a_changed_part_stays_stock_and_is_reported(calls):
     def changed():
-        model = tiny_model("gemma", hidden_act="relu")
+        model = tiny_model("gemma", hidden_act="mish")
         first, second = model.model.layers
         first.input_layernorm = ShiftedNorm(32)
         first.post_attention_layernorm.forward = torch.tanh
@@ -354,10 +354,16 @@ def test_a_later_change_to_the_models_file_is_honoured(monkeypatch, calls):
 
 
 @pytest.mark.parametrize(
-    ("family", "expected"), [("olmo2", {"glu": 2}), ("nanochat", {}), ("mixtral", {"rms_norm": 5, "rotary": 2})]
+    ("family", "expected"),
+    [
+        ("olmo2", {"rms_norm": 9, "rotary": 2, "glu": 2}),
+        ("smollm3", {"rms_norm": 5, "rotary": 1, "glu": 2}),
+        ("nanochat", {"glu": 2}),
+        ("mixtral", {"rms_norm": 5, "rotary": 2}),
+    ],
 )
 def test_only_the_parts_that_give_our_numbers_are_fused(family, expected, calls):
-    """OLMo 2's norm rounds elsewhere than Llama's, and NanoChat's rotary embedding turns the other way."""
+    """SmolLM3's second layer has no positions, and NanoChat's rotary embedding turns the other way."""
     stock, fused = pair(family, "cpu", "reference")
     assert_matches(fused, stock, short_batch(stock))
     assert calls == expected

@@ -1,4 +1,4 @@
-"""Training layers that run as two autograd nodes, against stock."""
+"""Training layers that run as chains, each one autograd node, against stock."""
 
 import contextlib
 import copy
@@ -14,6 +14,7 @@ from tests.patches.tiny import assert_matches, batch_for, gradients, loss_of, re
 
 pytest.importorskip("triton")
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+FAMILIES += ("phi3", "olmo2", "granite", "cohere", "glm4", "phi", "arcee", "bert", "distilbert", "modernbert")
 
 
 def pair(family, device, skip_padding=None, **fields):
@@ -32,12 +33,12 @@ def short_batch(model, padding=None):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def two_node_layers_in(out):
-    """How many layers ran as two nodes on the way to `out`."""
+def chains_in(out):
+    """How many lie on the way to `out`. A plain layer has one on each side of its attention."""
     nodes = [out.grad_fn]
     for node in nodes:
         nodes += {it for it, _ in node.next_functions if it is not None and it not in nodes}
-    return sum(node.name() == "_ClosingBackward" for node in nodes)
+    return sum(node.name() == "_ChainBackward" for node in nodes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,11 +48,12 @@ def two_node_layers_in(out):
 def test_each_family_matches_stock_in_every_gradient(family, padding, device):
     stock, patched = pair(family, device, skip_padding=True)
     outs = [real_outputs(model, short_batch(stock, padding)) for model in (patched, stock)]
-    assert two_node_layers_in(outs[0]) == 2
+    assert chains_in(outs[0]) == 4
     assert relative_error(*outs) < 1e-5
     sum(map(loss_of, outs)).backward()
     for (name, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):
-        assert relative_error(found.grad, expected.grad) < 1e-4, name
+        # The floor is for a key's bias, whose gradient is zero but for rounding.
+        assert (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm() + 1e-7, name
 
 
 @pytest.mark.parametrize(("family", "autocast"), [("qwen3", True), ("gemma2", False)])
@@ -66,7 +68,7 @@ def test_half_precision_is_as_accurate_as_stock(family, autocast, device):
         with torch.autocast(device.type, half, enabled=autocast):
             out = real_outputs(model, batch)
         errors.append((relative_error(out, truth), relative_error(gradients(model, loss_of(out)), true_gradients)))
-    assert two_node_layers_in(out) == 2
+    assert chains_in(out) == 4
     assert all(ours <= 2 * theirs for theirs, ours in zip(*errors, strict=True))
 
 
@@ -86,12 +88,12 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_layer_that_is_not_plain_runs_part_by_part(change, device):
-    stock, patched = pair("llama", device)
+def test_chains_go_around_a_part_that_is_not_plain(change, device):
+    stock, patched = pair("llama", device, num_hidden_layers=1)
     for model in (stock, patched):
         CHANGES[change](model.model.layers[0])
     batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
-    assert two_node_layers_in(patched(**batch).logits) == 1
+    assert chains_in(patched(**batch).logits) >= 2
     assert_matches(patched, stock, batch)
 
 
@@ -108,7 +110,7 @@ def test_code_that_changes_every_part_of_a_class_still_runs(change, device, monk
     batch = {"input_ids": short_batch(stock)["input_ids"][:1, :2]}
     with {"mode": SquashedLinears(), "default device": device}.get(change, contextlib.nullcontext()):
         ours, theirs = (model(**batch).logits for model in (patched, stock))
-    assert two_node_layers_in(ours) == (change == "default device")
+    assert (chains_in(ours) == 0) == (change == "mode")
     assert relative_error(ours, theirs) < 1e-5
     assert relative_error(gradients(patched, loss_of(ours)), gradients(stock, loss_of(theirs))) < 1e-4
 
@@ -122,7 +124,7 @@ def test_gradients_cross_a_cache_and_a_layers_output_may_be_edited(device):
 
     stock, patched = pair("llama", device)
     loss = loss_through_cache(patched)
-    assert two_node_layers_in(loss) == 3  # The first call's last node leads nowhere.
+    assert chains_in(loss) == 7  # The first call's last one leads nowhere.
     assert relative_error(gradients(patched, loss), gradients(stock, loss_through_cache(stock))) < 1e-4
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import Call, wrong_device
+from ..base import Call, RotaryStyle, wrong_device
 from ..portable import PortableBackend
 from . import bridge
 from .attention import fused_attention
@@ -46,6 +46,8 @@ class HpuBackend(PortableBackend):
             reasons += [part] if isinstance(part, str) else []
             if call.operation == "rotary" and call.dtype == torch.float16:
                 reasons.append("the fused rotary embedding is not documented for float16")
+            if "interleaved" in call.features:
+                reasons.append("the fused rotary embedding pairs the halves of a head")
         return reasons + super().reasons(call)
 
     def priority(self, call: Call) -> int | None:
@@ -55,11 +57,11 @@ class HpuBackend(PortableBackend):
         return fused_attention(self._fused_sdpa, q, k, v, **options)
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool
+        self, x: Tensor, weight: Tensor, residual: Tensor | None, *, eps: float, unit_offset: bool, rounds_once: bool
     ) -> tuple[Tensor, Tensor]:
         stream = x if residual is None else x + residual
-        return fused_rms_norm(self._layer_parts["rms_norm"], stream, weight, eps, unit_offset), stream
+        return fused_rms_norm(self._layer_parts["rms_norm"], stream, weight, eps, unit_offset, rounds_once), stream
 
-    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, style: RotaryStyle) -> tuple[Tensor, Tensor]:
         fused = self._layer_parts["rotary"]
-        return fused_rotary(fused, q, cos, sin), fused_rotary(fused, k, cos, sin)
+        return fused_rotary(fused, q, cos, sin, style), fused_rotary(fused, k, cos, sin, style)

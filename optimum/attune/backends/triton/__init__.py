@@ -11,7 +11,8 @@ from ..base import Backend, Call
 from ..kernels.attention import attention_method, with_positive_scale
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
-from .layers.nodes import LayerNodes
+from .experts import TritonExperts
+from .layers.chain import Chains
 from .layers.operations import LayerKernels
 from .loss import TritonLoss
 
@@ -21,7 +22,7 @@ OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(LayerKernels, LayerNodes, TritonLoss, Backend):
+class TritonBackend(LayerKernels, Chains, TritonExperts, TritonLoss, Backend):
     name = "triton"
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.wkv6")
@@ -36,7 +37,7 @@ class TritonBackend(LayerKernels, LayerNodes, TritonLoss, Backend):
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
         if call.operation == "attention" and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
-        if call.operation in ("rms_norm", "open_layer") and call.head_dim > MAX_NORM_WIDTH:
+        if call.operation in ("rms_norm", "layer_norm", "chain") and call.head_dim > MAX_NORM_WIDTH:
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
             reasons.append("a sharded or quantised tensor is not plain memory")

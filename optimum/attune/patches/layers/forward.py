@@ -16,26 +16,29 @@ from ...runtime.mask import Mask
 from ..attention.recompute import request_for, weights_are_collected
 from ..snapshot import remembered
 from ..state import STATE, Wrapper
-from .attention import AttentionPlan, plan_attention
-from .layer import LayerPlan, plan_layer
-from .mlp import activation_of, plan_mlp
-from .norm import plan_norm
+from .activation import activation_of
+from .attention import CACHE_NAMES
+from .lowering import lower
+from .norm import NormPlan, plan_norm
 from .parts import Fusing, may_replace
+from .program import Program
 
 
-def plan_of(module: nn.Module) -> Any:
-    """How a module can be computed with fused operations; None if it cannot."""
+def plan_of(module: nn.Module) -> NormPlan | dict[Any, Program | None] | None:
+    """A norm's plan, or room for a program for each kind of call. None if the module's own code must run."""
     if any(_compat.global_hooks()) or not may_replace(module):
         return None
-    return plan_norm(module) or plan_mlp(module) or plan_attention(module) or plan_layer(module)
+    return {} if module._modules else plan_norm(module)
 
 
 @stored_as("fused")
 def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    x = args[0] if len(args) == 1 else None if args else kwargs.get("hidden_states")
+    x = args[0] if args else kwargs.get("hidden_states")
     if is_compiling() or not isinstance(x, Tensor) or x.is_nested or is_transformed() or _compat.get_tracing_state():
         return forward(module, *args, **kwargs)
     state, mask = vars(module)[STATE], kwargs.get("attention_mask")
+    if len(args) > 1 and mask is None:
+        mask = next((it for it in args if type(it) is Mask), None)
     # A checkpointed layer must save the same tensors when it runs again, after a `use_backend` block has closed.
     request = request_for(module, mask) if module.training or torch.is_grad_enabled() else None
     name = state.options.backend or (requested_name() if request is None else request.backend)
@@ -48,31 +51,47 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         plan = remembered(module, plan_of)
         if plans is not None:
             plans[module] = plan
-    others = {name: it for name, it in kwargs.items() if name != "hidden_states"} if not args else kwargs
-    takes_keywords = type(plan) in (LayerPlan, AttentionPlan)
-    if plan is None or not (plan.takes(x, others) if takes_keywords else not others):
+    arguments = (*args, *kwargs.values())
+    if type(plan) is dict:
+        spied = weights_are_collected() if request is None else request.weights
+        call = tuple([_kind(it, x) if type(it) is tuple else type(it) for it in arguments]), tuple(kwargs)
+        if (key := (*call, fusing is not None, spied, x.ndim)) not in plan:
+            plan[key] = lower(module, *key[:4]) if x.ndim == 3 or len(arguments) == 1 else None
+        plan = plan[key]
+    elif len(arguments) != 1:
+        plan = None
+    if not fusing:
+        state.counters.missed("layers", f"no backend has fused operations for {x.dtype} on {x.device.type}")
+    elif plan is None:
         state.counters.missed(
             "layers", f"{type(module).__name__} was changed after patching, or is called in another way"
         )
-        return forward(module, *args, **kwargs)
-    if fusing:
-        state.counters.took("layers")
     else:
-        state.counters.missed("layers", f"no backend has fused operations for {x.dtype} on {x.device.type}")
-    if type(plan) is not LayerPlan:
-        return plan.run(module, x, fusing, **others)
+        state.counters.took("layers")
+    if plan is None:
+        return forward(module, *args, **kwargs)
+    if type(plan) is NormPlan:
+        return plan.run(module, fusing, x)
 
-    wants_weights = weights_are_collected() if request is None else request.weights
     checkpoints = module.training and getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled()
     if not checkpoints or not _compat.checkpoints_in_forward(type(module)):
-        return plan.run(module, x, fusing, wants_weights, **others)
+        return plan.run(module, fusing, arguments)
     # A recomputation would write into a cache a second time.
-    others |= {name: None for name in ("cache", "past_key_values") if name in others}
-    return getattr(module, _compat.CHECKPOINT)(functools.partial(_run, plan, module, fusing, wants_weights, others), x)
+    others = [None if name in CACHE_NAMES else it for name, it in kwargs.items()]
+    return getattr(module, _compat.CHECKPOINT)(functools.partial(_run, plan, module, fusing, others), *args)
 
 
-def _run(plan: LayerPlan, layer: Any, fusing: Fusing | None, wants_weights: bool, kwargs: Any, x: Tensor) -> Tensor:
-    return plan.run(layer, x, fusing, wants_weights, **kwargs)
+def _run(program: Program, layer: Any, fusing: Fusing | None, others: list[Any], *args: Any) -> Any:
+    return program.run(layer, fusing, (*args, *others))
+
+
+def _kind(pair: tuple[Any, ...], x: Tensor) -> Any:
+    """The width of rotary tables that the fused operation takes."""
+    if len(pair) != 2 or type(cos := pair[0]) is not Tensor or type(sin := pair[1]) is not Tensor:
+        return tuple
+    shape = cos.shape
+    fits = len(shape) == 3 == x.ndim and shape == sin.shape and shape[1] == x.shape[1] and shape[0] in (1, len(x))
+    return shape[2] if fits and cos.dtype is sin.dtype and not (cos.requires_grad or sin.requires_grad) else tuple
 
 
 @stored_as("gelu")

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...base import RotaryStyle
 from ..launching import dense, kernel, launch
 from .results import empty_rotary
 
@@ -26,6 +27,11 @@ class Spec(NamedTuple):
     rest_block: int  # covers the channels that do not turn; 0 if all do
     unit: int  # Distances between tokens come in this unit, so that loads are known to be aligned.
     transposed: bool
+    step: int  # from one pair's first channel to the next one's
+    gap: int  # and to its second
+    table_width: int
+    table_step: int
+    table_gap: int
     warps: int = 4
     stages: int = 1
 
@@ -38,12 +44,12 @@ def _turn(
     channels = tl.arange(0, SPEC.half_block)[None, :]
     for first in tl.static_range(0, HEADS, BLOCK):
         heads = first + tl.arange(0, BLOCK)[:, None]
-        offsets, inside = heads * SPEC.dim + channels, (heads < HEADS) & (channels < SPEC.half)
+        offsets, inside = heads * SPEC.dim + channels * SPEC.step, (heads < HEADS) & (channels < SPEC.half)
         low = tl.load(source + offsets, mask=inside, other=0.0).to(tl.float32)
-        high = tl.load(source + offsets + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+        high = tl.load(source + offsets + SPEC.gap, mask=inside, other=0.0).to(tl.float32)
         tl.store(target + offsets, (low * cos_low - high * sin_low).to(target.dtype.element_ty), mask=inside)
         turned = high * cos_high + low * sin_high
-        tl.store(target + offsets + SPEC.half, turned.to(target.dtype.element_ty), mask=inside)
+        tl.store(target + offsets + SPEC.gap, turned.to(target.dtype.element_ty), mask=inside)
         if SPEC.rest_block > 0:
             rest = 2 * SPEC.half + tl.arange(0, SPEC.rest_block)[None, :]
             places, kept = heads * SPEC.dim + rest, (heads < HEADS) & (rest < SPEC.dim)
@@ -56,11 +62,12 @@ def rotary_kernel(
 ):
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, SPEC.half_block)[None, :]
-    low, inside = (tl.program_id(0) % table_rows).to(tl.int64) * (2 * SPEC.half) + channels, channels < SPEC.half
+    low = (tl.program_id(0) % table_rows).to(tl.int64) * SPEC.table_width + channels * SPEC.table_step
+    inside = channels < SPEC.half
     cos_low = tl.load(COS + low, mask=inside, other=0.0).to(tl.float32)
-    cos_high = tl.load(COS + low + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+    cos_high = tl.load(COS + low + SPEC.table_gap, mask=inside, other=0.0).to(tl.float32)
     sin_low = tl.load(SIN + low, mask=inside, other=0.0).to(tl.float32)
-    sin_high = tl.load(SIN + low + SPEC.half, mask=inside, other=0.0).to(tl.float32)
+    sin_high = tl.load(SIN + low + SPEC.table_gap, mask=inside, other=0.0).to(tl.float32)
     if SPEC.transposed:
         sin_low, sin_high = -sin_high, -sin_low
     q, q_out = Q + token * q_pitch * SPEC.unit, Q_OUT + token * (SPEC.q_heads * SPEC.dim)
@@ -70,12 +77,17 @@ def rotary_kernel(
 
 
 @functools.cache
-def _spec(q_heads: int, k_heads: int, dim: int, turned: int, transposed: bool) -> Spec:
+def _spec(
+    q_heads: int, k_heads: int, dim: int, table_width: int, transposed: bool, interleaved: bool, tables: str
+) -> Spec:
+    turned = RotaryStyle(interleaved, tables).turned(table_width)
     half_block = triton.next_power_of_2(turned // 2)
     q_block, k_block = (min(triton.next_power_of_2(it), max(1, TILE // half_block)) for it in (q_heads, k_heads))
     rest_block = triton.next_power_of_2(dim - turned) if dim > turned else 0
     unit = math.gcd(dim, 8)
-    return Spec(q_heads, k_heads, q_block, k_block, dim, turned // 2, half_block, rest_block, unit, transposed)
+    pairing = (2, 1) if interleaved else (1, turned // 2)
+    places = *pairing, table_width, *(pairing if tables == "channels" else (1, 0))
+    return Spec(q_heads, k_heads, q_block, k_block, dim, turned // 2, half_block, rest_block, unit, transposed, *places)
 
 
 def _by_token(x: Tensor, unit: int) -> tuple[Tensor, int]:
@@ -89,12 +101,13 @@ def _by_token(x: Tensor, unit: int) -> tuple[Tensor, int]:
 
 
 def forward(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, transposed: bool
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, transposed: bool,
+    interleaved: bool, tables: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The transposed map takes the results' gradients to those of the inputs."""
-    results = empty_rotary(q, k, cos, sin, q_dtype, k_dtype, transposed)
-    (batch, heads, tokens, dim), (table_batch, _, turned) = q.shape, cos.shape
-    spec = _spec(heads, k.shape[1], dim, turned, transposed)
+    results = empty_rotary(q, k, cos, sin, q_dtype, k_dtype)
+    (batch, heads, tokens, dim), (table_batch, _, table_width) = q.shape, cos.shape
+    spec = _spec(heads, k.shape[1], dim, table_width, transposed, interleaved, tables)
     (q, q_pitch), (k, k_pitch) = _by_token(q, spec.unit), _by_token(k, spec.unit)
     tensors = (q, k, dense(cos), dense(sin), *results)
     launch(rotary_kernel, batch * tokens, spec, tensors, q_pitch, k_pitch, table_batch * tokens)

@@ -1,0 +1,189 @@
+"""Each kind of step in a chain. Its forward function returns its results, and what its backward one gets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ...base import Step
+from .operations import Kernels
+from .results import promoted
+
+
+class ForwardPass:
+    def __init__(self, kernels: Kernels, device_type: str, wanted: set[int]) -> None:
+        self.kernels = kernels
+        self.wanted = wanted  # the registers that get a gradient
+        self.autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        self._cast: dict[int, Tensor] = {}
+
+    def narrowed(self, register: int, x: Any) -> Any:
+        """As autocast hands it to a product. Queries, keys and values share one copy of their input."""
+        if x is None or self.autocast is None or x.dtype is self.autocast:
+            return x
+        if register not in self._cast:
+            self._cast[register] = x.to(self.autocast)
+        return self._cast[register]
+
+
+class BackwardPass:
+    def __init__(self, kernels: Kernels, wanted: set[int], shapes: dict[int, Any], found: dict[int, Tensor]) -> None:
+        self.kernels, self.wanted, self.shapes = kernels, wanted, shapes
+        self.found = found  # each register's gradient so far
+        self._own: set[int] = set()  # Nothing else holds these gradients, so a product may add to them.
+
+    def add(self, register: int, gradient: Tensor) -> None:
+        if register in self.wanted:
+            if gradient.shape != self.shapes[register]:
+                gradient = gradient.sum_to_size(self.shapes[register])
+            earlier = self.found.get(register)
+            self.found[register] = gradient if earlier is None else earlier + gradient
+            self._own.discard(register)
+
+    def add_product(self, register: int, left: Tensor, right: Tensor) -> None:
+        earlier, shape = self.found.get(register), self.shapes[register]
+        if earlier is None or earlier.dtype is not left.dtype:
+            self.add(register, left.mm(right).view(shape))
+        elif register in self._own:
+            earlier.view(len(left), -1).addmm_(left, right)
+        else:
+            self.found[register] = earlier.reshape(len(left), -1).addmm(left, right).view(shape)
+        if earlier is None or earlier.dtype is left.dtype:
+            self._own.add(register)
+
+    def add_parameters(self, weight: int, bias: int, d_out: Tensor, x: Any) -> None:
+        """Those of a linear layer, from `d_out` [N, out]."""
+        if weight in self.wanted:
+            self.add(weight, d_out.t().mm(x.reshape(len(d_out), -1)))
+        if bias in self.wanted:
+            self.add(bias, d_out.sum(0))
+
+
+def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
+    x, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
+    return (linear(x, weight, bias),), (x if step.inputs[1] in run.wanted else None, weight)
+
+
+def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | None, weight: Tensor) -> None:
+    d_out = d_outputs[0].reshape(-1, len(weight)).to(weight.dtype)
+    run.add_parameters(*step.inputs[1:], d_out, x)  # type: ignore[call-arg,arg-type]
+    if step.inputs[0] in run.wanted:
+        run.add_product(step.inputs[0], d_out, weight)
+
+
+def _norm(run: ForwardPass, step: Step, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Any) -> Any:
+    eps, kind, autocasts = step.options
+    if residual is not None and residual.shape != x.shape:
+        x, residual = torch.broadcast_tensors(x, residual)
+    if weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
+        raise RuntimeError(f"a norm with a weight of shape {list(weight.shape)} is given {list(x.shape)}")
+    found = run.kernels.norm(x, weight, bias, residual, eps, kind, autocasts and x.is_cuda and run.autocast is not None)
+    stream = x if residual is None else found[1]
+    return (found[0], stream), (stream, weight)
+
+
+def _norm_backward(run: BackwardPass, step: Step, d_outputs: Any, stream: Tensor, weight: Tensor) -> None:
+    (d_out, d_stream), (x, residual, *parameters) = d_outputs, step.inputs
+    if d_stream is None and residual not in run.wanted and run.shapes.get(x) == stream.shape:
+        d_stream = run.found.pop(x, None)  # The kernel adds it in passing.
+    if d_out is not None:
+        sums = 2 if parameters[1] in run.wanted else int(parameters[0] in run.wanted)
+        d_stream, *d_parameters = run.kernels.norm_backward(stream, weight, d_out, d_stream, *step.options[:2], sums)
+        for register, gradient in zip(parameters, d_parameters[0].unbind() if sums else (), strict=False):
+            run.add(register, gradient)
+    run.add(x, d_stream)
+    run.add(residual, d_stream)
+
+
+def _glu(run: ForwardPass, step: Step, gate: Tensor, up: Tensor | None, weight: Any, bias: Any) -> Any:
+    if up is not None and (up.shape != gate.shape or up.dtype is not gate.dtype):
+        gate, up = (it.to(promoted(gate.dtype, up.dtype)) for it in torch.broadcast_tensors(gate, up))
+    out = run.kernels.glu(gate, up, *step.options)
+    if weight is not None:
+        weight, bias = map(run.narrowed, step.inputs[2:], (weight, bias))
+        out = linear(out, weight, bias)
+    return (out,), (gate, up, weight)
+
+
+def _glu_backward(run: BackwardPass, step: Step, d_outputs: Any, gate: Tensor, up: Any, weight: Any) -> None:
+    """The linear layer's input was not kept: the kernel computes it again in passing."""
+    d_out = d_outputs[0]
+    if weight is None:
+        d_inputs = run.kernels.glu_backward(gate, up, d_out, *step.options)
+    else:
+        d_out = d_out.reshape(-1, len(weight)).to(weight.dtype)
+        *d_inputs, hidden = run.kernels.glu_backward_and_result(gate, up, d_out.mm(weight), *step.options)
+        run.add_parameters(*step.inputs[2:], d_out, hidden.to(weight.dtype))  # type: ignore[call-arg,arg-type]
+    for register, gradient in zip(step.inputs, d_inputs, strict=False):
+        run.add(register, gradient)
+
+
+def _rotary(run: ForwardPass, step: Step, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    (style,) = step.options
+    if q.ndim != 4 or cos.shape[1] != q.shape[2] or len(cos) not in (1, len(q)):
+        raise RuntimeError(f"rotary tables of shape {list(cos.shape)} do not fit queries of {list(q.shape)}")
+    dtypes = (it.dtype if style.keeps_dtype else promoted(it.dtype, cos.dtype) for it in (q, k))
+    return run.kernels.rotary(q, k, cos, sin, *dtypes, False, *style[:2]), (cos, sin, q.new_empty(0))
+
+
+def _rotary_backward(run: BackwardPass, step: Step, d_outputs: Any, cos: Tensor, sin: Tensor, like: Tensor) -> None:
+    d_outputs = _filled(run, step, d_outputs)
+    d_q, d_k = run.kernels.rotary(*d_outputs, cos, sin, like.dtype, like.dtype, True, *step.options[0][:2])
+    run.add(step.inputs[0], d_q)
+    run.add(step.inputs[1], d_k)
+
+
+def _filled(run: BackwardPass, step: Step, d_outputs: list[Any]) -> list[Tensor]:
+    like = next(it for it in d_outputs if it is not None)
+    shapes = map(run.shapes.__getitem__, step.outputs)
+    return [like.new_zeros(shape) if it is None else it for it, shape in zip(d_outputs, shapes, strict=True)]
+
+
+def _dropout(run: ForwardPass, step: Step, x: Tensor) -> Any:
+    out, kept = torch.native_dropout(x, step.options[0], True)
+    return (out,), (kept,)
+
+
+def _dropout_backward(run: BackwardPass, step: Step, d_outputs: Any, kept: Tensor) -> None:
+    run.add(
+        step.inputs[0], torch.ops.aten.native_dropout_backward.default(d_outputs[0], kept, 1 / (1 - step.options[0]))
+    )
+
+
+def _add_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
+    for register in step.inputs:
+        run.add(register, d_outputs[0])
+
+
+def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
+    run.add(step.inputs[0], d_outputs[0].reshape(run.shapes[step.inputs[0]]))
+
+
+FORWARD: dict[str, Callable[..., Any]] = {
+    "linear": _linear,
+    "norm": _norm,
+    "glu": _glu,
+    "rotary": _rotary,
+    "dropout": _dropout,
+    "add": lambda run, step, first, second: ((first + second,), ()),
+    "scale": lambda run, step, x: ((x * step.options[0],), ()),
+    "split": lambda run, step, x: (x.split_with_sizes(step.options[0], -1), ()),
+    "heads": lambda run, step, x: ((x.view(*x.shape[:-1], -1, step.options[0]),), ()),
+    "swap": lambda run, step, x: ((x.transpose(1, 2),), ()),
+    "merge": lambda run, step, x: ((x.flatten(2),), ()),
+}
+BACKWARD: dict[str, Callable[..., None]] = {
+    "linear": _linear_backward,
+    "norm": _norm_backward,
+    "glu": _glu_backward,
+    "rotary": _rotary_backward,
+    "dropout": _dropout_backward,
+    "add": _add_backward,
+    "scale": lambda run, step, d: run.add(step.inputs[0], d[0] * step.options[0]),
+    "split": lambda run, step, d: run.add(step.inputs[0], torch.cat(_filled(run, step, d), -1)),
+    "heads": _reshape_backward,
+    "swap": lambda run, step, d: run.add(step.inputs[0], d[0].transpose(1, 2)),
+    "merge": _reshape_backward,
+}

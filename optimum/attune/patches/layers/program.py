@@ -1,0 +1,151 @@
+"""One call of a layer as a flat list of instructions. In training, a backend runs each run of them as one node."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...ops._chain import Chain, Step, chain_backend
+from ..foreign import calls_are_intercepted
+from .parts import Fusing, parameter
+
+
+class Instruction(NamedTuple):
+    """Inputs and outputs are registers: places in the list of a call's values."""
+
+    function: Callable[..., Any]  # called with a `Fusing` or None, and the inputs' values
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    step: Step | None = None  # The same for a chain, if it can be part of one. It also reads parameters.
+    is_pure: bool = True  # Otherwise it runs even if nothing reads its outputs.
+    label: str = ""  # what it fuses, for the report
+
+
+class _Segment(NamedTuple):
+    instructions: tuple[tuple[Any, ...], ...]  # function, inputs, outputs, and the registers that are spent then
+    chain: Chain | None
+    values: tuple[int, ...]  # the chain's first inputs,
+    parameters: tuple[tuple[nn.Module, str], ...]  # and its others
+    spent: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    """It does not hold its own module, which is register 0. The call's arguments come next."""
+
+    rest: tuple[Any, ...]  # the other registers' first values
+    segments: tuple[_Segment, ...]
+    result: int | tuple[int, ...]
+    labels: frozenset[str]
+
+    def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
+        values = [module, *arguments, *self.rest]
+        chains = fusing is not None and torch.is_grad_enabled() and not calls_are_intercepted()
+        for segment in self.segments:
+            if chains and segment.chain is not None and _ran_as_node(segment, values, fusing):  # type: ignore[arg-type]
+                continue
+            for function, inputs, outputs, spent in segment.instructions:
+                if len(outputs) == 1:
+                    values[outputs[0]] = function(fusing, *[values[it] for it in inputs])
+                else:
+                    values[outputs[0] : outputs[-1] + 1] = function(fusing, *[values[it] for it in inputs])
+                for register in spent:
+                    values[register] = None
+        result = self.result
+        return values[result] if isinstance(result, int) else tuple(values[it] for it in result)
+
+
+def _ran_as_node(segment: _Segment, values: list[Any], fusing: Fusing) -> bool:
+    chain: Any = segment.chain
+    tensors = [values[it] for it in segment.values] + [parameter(*it) for it in segment.parameters]
+    if (backend := chain_backend(fusing.request, chain, tensors)) is None:
+        return False
+    for register in segment.spent:
+        values[register] = None
+    for register, result in zip(chain.outputs, backend.chain(chain, *tensors), strict=True):
+        values[register] = result
+    return True
+
+
+class Builder:
+    def __init__(self, kinds: Sequence[Any]) -> None:
+        """`kinds` are those of the call's arguments: a type each, or for rotary tables their width."""
+        self.kinds: list[Any] = [nn.Module, *kinds]
+        self._rest: list[Any] = []
+        self._instructions: list[Instruction] = []
+        self._makers: dict[int, Instruction] = {}
+        self._parameters: dict[int, tuple[nn.Module, str]] = {}
+        self._renamed: dict[int, int] = {}
+        self.none = self.constant(None)
+
+    def constant(self, value: Any) -> int:
+        self.kinds.append(type(value))
+        self._rest.append(value)
+        return len(self.kinds) - 1
+
+    def is_none(self, register: int) -> bool:
+        return self.kinds[register] is type(None)
+
+    def parameter(self, module: nn.Module, name: str) -> int:
+        """For a step. It is fetched on each call, as sharding and optimizers exchange tensors."""
+        self._parameters[register := self.constant(None)] = module, name
+        return register
+
+    def emit(
+        self, function: Callable[..., Any], inputs: Sequence[int], step: tuple[Any, ...] | None = None, *,
+        results: int = 1, is_pure: bool = True, label: str = "", comes_first: bool = False,
+    ) -> Any:  # fmt: skip
+        """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options."""
+        inputs = tuple(map(self.current, inputs))
+        outputs = tuple(self.constant(...) for _ in range(results))
+        chained = step and Step(step[0], (*inputs, *step[1]), outputs, step[2:])
+        instruction = Instruction(function, inputs, outputs, chained or None, is_pure, label)
+        self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
+        self._makers.update(dict.fromkeys(outputs, instruction))
+        return outputs[0] if results == 1 else outputs
+
+    def maker(self, register: int) -> Instruction | None:
+        """The instruction that computes it."""
+        return self._makers.get(self.current(register))
+
+    def rename(self, register: int, to: int) -> None:
+        """From now on, read the same value from elsewhere."""
+        self._renamed[register] = to
+
+    def current(self, register: int) -> int:
+        return self._renamed.get(register, register)
+
+    def finish(self, result: int | tuple[int, ...]) -> Program:
+        result = self.current(result) if isinstance(result, int) else tuple(map(self.current, result))
+        results = {result} if isinstance(result, int) else set(result)
+        live, kept = set(results), []
+        for it in reversed(self._instructions):
+            if not it.is_pure or not live.isdisjoint(it.outputs):
+                kept.append((it, tuple({*it.inputs, *it.outputs} - live)))
+                live.update(it.inputs)
+        kept.reverse()
+        groups = [list(group) for _, group in itertools.groupby(kept, lambda pair: pair[0].step is None)]
+        segments = tuple(
+            self._segment(group, [it for later in groups[at + 1 :] for it, _ in later], results)
+            for at, group in enumerate(groups)
+        )
+        return Program(tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""})
+
+    def _segment(self, group: list[tuple[Instruction, Any]], later: list[Instruction], results: set[int]) -> _Segment:
+        instructions = tuple((*it[:3], spent) for it, spent in group)
+        steps: Any = tuple(it.step for it, _ in group)
+        if len(steps) < 2 or steps[0] is None:
+            return _Segment(instructions, None, (), (), ())
+        made = [register for step in steps for register in step.outputs]
+        read = list(dict.fromkeys(it for step in steps for it in step.inputs if it not in made))
+        values, parameters = ([it for it in read if (it in self._parameters) is wanted] for wanted in (False, True))
+        for_steps = {register for it in later if it.step for register in it.inputs}
+        for_others = results.union(*(it.inputs for it in later if not it.step))
+        # A residual is handed through, so that a kernel adds its two gradients. Other code may not edit such a view.
+        through = [it for it in values if it in for_steps - for_others and not self.is_none(it)]
+        outputs = (*(it for it in made if it in for_steps or it in for_others), *through)
+        widths = [parameter(*self._parameters[it.inputs[2]]).numel() for it in steps if it.kind == "norm"]
+        chain = Chain(steps, (*values, *parameters), outputs, max(widths, default=1))
+        spent = tuple(register for _, registers in group for register in registers)
+        return _Segment(instructions, chain, tuple(values), tuple(self._parameters[it] for it in parameters), spent)
