@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,18 +55,18 @@ def compiled_generation(stock: Any, step: Callable[..., Tensor], length: int) ->
 
 
 def liger(stock: Any, step: Step, attention: str | None = None) -> Call:
-    """All of its kernels for Llama, the fused loss included."""
+    """All of its kernels for the model's family, the fused loss included."""
     if importlib.util.find_spec("liger_kernel") is None:
         raise Unavailable("liger-kernel is not installed; it comes with the `peers` extra")
     if stock.device.type == "cpu":
         raise Unavailable("Liger-Kernel needs a GPU")
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
+    from liger_kernel import transformers as liger_kernels
 
     # Liger also rewrites transformers' module, which must hold during its own calls and no other rival's.
-    model, names = twin(stock), vars(modeling_llama)
+    model, names = twin(stock), vars(sys.modules[type(stock).__module__])
+    apply = getattr(liger_kernels, f"apply_liger_kernel_to_{stock.config.model_type}")
     with mock.patch.dict(names):
-        apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=hasattr(model, "lm_head"))
+        apply(model=model, fused_linear_cross_entropy=hasattr(model, "lm_head"))
         rewritten = dict(names)
     if attention is not None:
         model.config._attn_implementation = attention

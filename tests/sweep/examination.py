@@ -10,6 +10,7 @@ import re
 import torch
 
 from optimum import attune
+from optimum.attune.patches.decoding.families import unsupported_reason
 from tests.patches.tiny import relative_error
 
 from . import comparison, fast_paths
@@ -21,6 +22,7 @@ from .uses import USES, documents_alone, has_documents, packed_documents
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 PAIR_LOSS = "pair loss"
+_PARTS = ("norms", "rotary", "activation")
 _TRAINING = [(True, padding) for padding in PADDINGS]
 _BOTH_MODES = list(itertools.product((True, False), PADDINGS))
 
@@ -46,7 +48,7 @@ def examine(model_type):
 def _hold_against(model_type, stock, expected):
     patched = copy.deepcopy(stock)
     before = comparison.outline(patched)
-    patches = _applied(attune.patch(patched))
+    patches = _applied(report := attune.patch(patched))
     variants = [patched, _packing(stock)] if "padding" in patches else [patched]
 
     found = [comparison.compare_steps(copy.deepcopy(model), expected) for model in variants]
@@ -85,11 +87,20 @@ def _hold_against(model_type, stock, expected):
     errors = {name: float(f"{error:.1e}") for name, error in errors.items()}
     return {
         "patches": sorted(patches),
-        "ran": ran,
+        "ran": ran | _details(stock, report, ran),
         "errors": errors,
         "skipped": skipped,
         "cache_fault": cache_fault(stock),
     }
+
+
+def _details(stock, report, ran):
+    """What the page says beyond yes or no. Decoding is replayed on a GPU only, so that is the patch's own word."""
+    words = {name: " ".join(it.detail for it in report.entries if it.patch == name and it.applied) for name in ran}
+    details = {"parts": [part for part in _PARTS if part in words["layers"]]} if "layers" in ran else {}
+    details |= {"feed-forward only": True} if "feed-forward" in words.get("padding", "") else {}
+    attune.patch(model := copy.deepcopy(stock))
+    return details | ({"decoding": True} if model.can_generate() and unsupported_reason(model) is None else {})
 
 
 def _compare_use(name, stock, variants):

@@ -1,8 +1,9 @@
 """The sweep's result as a file, and as the table in docs/supported-models.md."""
 
 import json
-from collections import defaultdict
 from pathlib import Path
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED
 
@@ -11,7 +12,24 @@ ROOT = Path(__file__).parents[2]
 RECORD, PAGE = ROOT / "perf" / "sweep.json", ROOT / "docs" / "supported-models.md"
 MARK = "<!-- What follows is written by `make sweep`. -->\n"
 _PAIR = {None: "works", "broadcast": "**fails**", "backward": "**fails**, even without DDP"}
-_MEASURES = {"outputs": "Outputs", "gradients": "Gradients", "generation": "Logits in `generate`"}
+_COLUMNS = [
+    "Model type",
+    "Attention",
+    "Padding",
+    "Documents",
+    "Layers",
+    "Experts",
+    "Loss",
+    "Decoding",
+    "Constants",
+    "Stock's pair loss",
+]
+_MEASURES = {
+    "outputs": "Outputs",
+    "gradients": "Gradients",
+    "loss": "Loss and its gradients",
+    "generation": "Logits in `generate`",
+}
 
 
 def as_text(versions, rows):
@@ -47,14 +65,19 @@ def markdown(record):
         f"Among those that passed, the broadcast breaks stock's pair loss in {causes.count('broadcast')}, and stock's "
         f"backward pass fails even without it in {causes.count('backward')}. Patched, the pair loss works in all"
         f"{exception}.",
-        _table(["`patch` applies", "Stock's pair loss", "Model types"], _groups(passed)),
         _table(["Against stock", "Types", "Relative error"], _errors(passed)),
+        f"Of the {len(causal_types(passed))} causal types that use transformers' attention interface:",
+        _table(
+            ["Fast path", "Types", "Share"],
+            [[name.capitalize(), str(count), f"{share:.0%}"] for name, (count, share) in coverage(passed).items()],
+        ),
     ]
     if named := [_code(name) for name, row in passed.items() if row.get("cache_fault") == "named"]:
         parts.append(
             f"In {len(named)} types, backward fails through a carried cache, which is written in place. `patch` does "
             f"not repair that, and [`check`](debugging.md#check) names the line in each: {', '.join(named)}."
         )
+    parts += ["## Types", _table(_COLUMNS, [_cells(name, row) for name, row in passed.items()])]
     for status, title in ((FAILED, "Failed"), (NOT_RUN, "Not run")):
         if rows := by_status[status]:
             reasons = [[_code(name), _code(row["reason"])] for name, row in rows.items()]
@@ -62,12 +85,28 @@ def markdown(record):
     return "".join(f"\n{part}\n" for part in parts)
 
 
-def _groups(passed):
-    groups = defaultdict(list)
-    for name, row in passed.items():
-        groups[tuple(row["patches"]), _PAIR[row["stock_pair_fault"]]].append(_code(name))
-    for patches, pair in sorted(groups, key=lambda group: (-len(group[0]), group)):
-        yield [", ".join(patches) or "nothing", pair, ", ".join(groups[patches, pair])]
+def causal_types(passed):
+    return [
+        row
+        for name, row in passed.items()
+        if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "attention" in row["patches"]
+    ]
+
+
+def coverage(passed):
+    """For each fast path, the number and share of those types in which it was seen to run."""
+    rows = causal_types(passed)
+    counts = {path: sum(path in row.get("ran", ()) for row in rows) for path in ("padding", "layers", "loss")}
+    return {path: (count, count / max(1, len(rows))) for path, count in counts.items()}
+
+
+def _cells(name, row):
+    ran, patches = row.get("ran", {}), row["patches"]
+    padding = "padding" in ran and ("feed-forward" if "feed-forward only" in ran else "layers")
+    repair = next((it for it in ("rwkv4", "xlstm") if it in patches), "attention" in patches)
+    paths = [repair, padding, "documents" in patches, ", ".join(ran.get("parts", ()))]
+    paths += [*(path in ran for path in ("experts", "loss", "decoding")), "constant" in patches]
+    return [_code(name), *("yes" if it is True else it or "" for it in paths), _PAIR[row["stock_pair_fault"]]]
 
 
 def _errors(passed):

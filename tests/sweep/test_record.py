@@ -33,6 +33,15 @@ def test_the_recorded_sweep_is_whole_and_clean():
     assert max(error for row in passed for name, error in row["errors"].items() if name != "planted") < TOLERANCE
 
 
+def test_most_causal_types_and_the_usual_encoders_get_the_fast_paths():
+    rows = {name: row for name, row in record.load(record.RECORD)["types"].items() if row["status"] == PASSED}
+    shares = {path: share for path, (_, share) in record.coverage(rows).items()}
+    assert min(shares["padding"], shares["loss"]) >= 0.8
+    assert shares["layers"] >= 0.7
+    for name in ("roberta", "xlm-roberta", "modernbert", "distilbert"):
+        assert rows[name]["ran"].keys() >= {"padding", "layers", "loss"}
+
+
 @pytest.mark.usefixtures("made_up")
 def test_a_whole_run_is_recorded_with_its_failures():
     assert command.main([]) == 1
@@ -41,7 +50,7 @@ def test_a_whole_run_is_recorded_with_its_failures():
     assert page.startswith("Kept.\n")
     assert "Stale" not in page
     assert "1 passed, 1 failed, 1 not run" in page
-    assert "| constant | **fails** | `sound` |" in page
+    assert "| `sound` |  |  |  |  |  |  |  | yes | **fails** |" in page
     assert "| `wrong` | `outputs: off by 1.0e+00` |" in page
     assert "| `absent` | `ImportError: 'a' \\| <b>` |" in page
 

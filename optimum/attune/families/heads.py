@@ -25,6 +25,7 @@ class Reads(Enum):
 _HEADS = {
     "ForCausalLM": Reads.NEXT_TOKENS,
     "ForConditionalGeneration": Reads.NEXT_TOKENS,
+    "GenerationDecoder": Reads.NEXT_TOKENS,
     "LMHeadModel": Reads.NEXT_TOKENS,
     "ForMaskedLM": Reads.TOKENS,
     "ForPreTraining": Reads.TOKENS,

@@ -18,6 +18,7 @@ from .. import _compat
 from .._pickles import stored_as
 from ..backends import devices
 from ..patches import methods
+from ..patches.constants import keep_as_tensor
 from ..patches.patcher import Patcher
 from ..patches.state import STATE, Options, State, Wrapper, state_of
 from ..runtime.stats import Counters
@@ -137,6 +138,8 @@ class _Guard:
             if written := [name for name, flag in zip(names, read(), strict=True) if flag]:
                 for name in written:
                     del self.copies[name]
+                    path, _, attribute = name.rpartition(".")
+                    keep_as_tensor(ddp.module.get_submodule(path), attribute)
                 ddp.parameters_to_ignore.difference_update(written)
                 _compat.ddp_relist_buffers(ddp)
 

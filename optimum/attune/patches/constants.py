@@ -27,7 +27,7 @@ _ARITHMETIC = {
     for name in (stem, f"{stem}_", f"__{stem}__", f"__i{stem}__")
 }
 _MOST_CHANGES = 2  # in calls that follow one another; after that the buffer is state, and no longer read on the host
-_SCALARS = "scalars"
+_SCALARS, _SYNCED = "scalars", "synced scalars"
 
 
 class Scalar(float):
@@ -122,6 +122,12 @@ def use_floats(patcher: Patcher) -> None:
             _floats_of(module)
 
 
+def keep_as_tensor(module: nn.Module, name: str) -> None:
+    """For a buffer that is written in a way that leaves no trace, as torch 2.13's DDP broadcasts it."""
+    if (state := vars(module).get(STATE)) is not None:
+        state.caches[_SYNCED] = {*state.caches.get(_SYNCED, ()), name}
+
+
 def _is_scalar(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.ndim == 0 and tensor.dtype in _FLOATS and not tensor.requires_grad
 
@@ -145,9 +151,9 @@ def _is_leaf(value: object) -> bool:
 
 def _floats_of(module: nn.Module) -> dict[str, Scalar]:
     caches = vars(module)[STATE].caches
-    earlier = caches.get(_SCALARS, {})
+    earlier, synced = caches.get(_SCALARS, {}), caches.get(_SYNCED, ())
     readings = caches[_SCALARS] = {name: _read(module._buffers, name, earlier.get(name)) for name in module._buffers}
-    return {name: it.scalar for name, it in readings.items() if it and it.scalar is not None}
+    return {name: it.scalar for name, it in readings.items() if it and it.scalar is not None and name not in synced}
 
 
 def _read(buffers: dict[str, Any], name: str, earlier: _Reading | None) -> _Reading | None:

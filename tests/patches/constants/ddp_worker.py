@@ -7,11 +7,13 @@ import itertools
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from optimum import attune
 
@@ -107,6 +109,18 @@ def written_by_one_rank(rank):
     return results
 
 
+def scalar_written_by_one_rank(rank):
+    """As on an accelerator, where a write shows only in the version counter, which the broadcast may leave alone."""
+    repair_constants(model := build("norm_factor"))
+    ddp = DistributedDataParallel(model)
+    with mock.patch("optimum.attune.backends.devices.host_bytes", return_value=None):
+        for step in range(4):
+            if (rank, step) == (0, 1):
+                model.attention.norm_factor.mul_(2)
+            (output := ddp(tokens())[0]).sum().backward()
+    return same_on_both_ranks(output.detach())
+
+
 def wrapped_in_any_order(rank):
     """The largest difference from a model that is patched first and wrapped last."""
 
@@ -155,7 +169,15 @@ def main(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
     results = {
         scenario.__name__: scenario(rank)
-        for scenario in (start_up, batch_norm, written_by_one_rank, wrapped_in_any_order, uneven_inputs, compiled)
+        for scenario in (
+            start_up,
+            batch_norm,
+            written_by_one_rank,
+            scalar_written_by_one_rank,
+            wrapped_in_any_order,
+            uneven_inputs,
+            compiled,
+        )
     }
     for name in NAMES:
         results[name] = {

@@ -50,6 +50,10 @@ def test_a_buffer_that_one_rank_writes_syncs_as_on_stock(ranks):
     assert [rank["written_by_one_rank"] for rank in ranks] == [[True] * 8] * 2
 
 
+def test_a_scalar_that_one_rank_writes_is_used_by_both(ranks):
+    assert all(rank["scalar_written_by_one_rank"] for rank in ranks)
+
+
 def test_other_wrappers_may_come_before_or_after_the_patch(ranks):
     assert all(rank["wrapped_in_any_order"] < 1e-6 for rank in ranks)
 

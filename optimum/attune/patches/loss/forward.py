@@ -66,9 +66,9 @@ class _DeferredHead(nn.Module):
         self.head, self.loss = head, loss
         self.uses: set[str] = set()
 
-    @property
-    def weight(self) -> Any:
-        return self.head.weight
+    def __getattr__(self, name: str) -> Any:
+        head = self._modules["head"]
+        return head if name == "head" else getattr(head, name)
 
     def forward(self, hidden: Tensor) -> Logits:
         device = hidden.device.type

@@ -18,6 +18,7 @@ from .reasons import OFF, model_reason
 from .rows import documents_in_rows
 
 _WRAPPERS = {"layers": base_forward, "feed-forward blocks": stack_forward, None: documents_in_rows}
+_RECURRENT = "padding stays out of its state, but its layers still run on it"
 _ON_EVIDENCE = ", once it is known that nothing reads the padding"
 
 
@@ -40,20 +41,25 @@ def skip_padding(patcher: Patcher) -> None:
             reason = "split_documents is off" if options.split_documents is False else None
             reason = reason or (None if patcher.can_wrap(base) else REPLACED)
             patcher.report("documents", base, not reason, reason or "keeps those of a packed batch apart")
-    patcher.report_absence("padding", "holds no model that is verified to skip padding")
+    patcher.report_absence("documents", "holds no causal model that takes position_ids")
+    is_recurrent = any(_is_recurrent(it) for it in patcher.each(PreTrainedModel))
+    patcher.report_absence("padding", _RECURRENT if is_recurrent else "holds no model that is verified to skip padding")
 
 
 def _text_stacks(patcher: Patcher) -> list[Any]:
-    """The innermost models that take tokens, but for our own, and the halves of an unverified encoder-decoder."""
+    """The innermost models that take tokens, but for recurrent ones and the halves of an unverified encoder-decoder."""
     takes = [it for it in patcher.each(PreTrainedModel) if {"input_ids", "inputs_embeds"} <= set(parameters_of(it))]
     around = {it for model in takes for it in patcher.ancestors(model)}
     return [
         model
         for model in takes
-        if model not in around and not type(model).__module__.startswith("optimum.attune.")
+        if model not in around and model.base_model is model and not _is_recurrent(model)
         if family_of(model).skips == "feed-forward blocks" or not _is_half(patcher, model)
-        if model.base_model is model and model.config.model_type != "rwkv"
     ]
+
+
+def _is_recurrent(model: Any) -> bool:
+    return model.config.model_type == "rwkv" or type(model).__module__.startswith("optimum.attune.")
 
 
 def _is_half(patcher: Patcher, model: nn.Module) -> bool:

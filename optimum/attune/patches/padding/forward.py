@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,9 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     foreign, plans = reasons.examined(base)  # Before the read, while the device is still busy.
     batch.plans = None if foreign else plans
     read(base, state, inputs, tokens, mask, batch)
+    if batch.positions is not None and stock_splits(base, inputs) and _has_other_jumps(batch):
+        state.counters.skipped("padding", reasons.NO_PADDING)
+        return forward(base, *args, **kwargs)
     if len(batch.starts):
         state.counters.took("documents")
     if batch.real.all():
@@ -66,6 +70,11 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if batch.sides:
         evidence.watch(outputs[0], batch.sides, was_skipped=False)
     return outputs
+
+
+def _has_other_jumps(batch: Batch) -> bool:
+    """Whether the positions jump elsewhere than between documents. What that means is up to the model."""
+    return np.count_nonzero(np.diff(batch.positions) != 1) != len(batch.starts)
 
 
 def _stock_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor | None) -> str | None:

@@ -19,19 +19,27 @@ from ..snapshot import remembered
 from ..state import Wrapper, state_of
 from .feed_forward import stack_forward
 from .forward import base_forward
+from .reading import SHIFTS
 
 LOSS_FILES = (vars(loss_utils), loss_utils.LOSS_MAPPING)
 
 
 @stored_as("head")
 def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_one_token(kwargs) and not torch.compiler.is_compiling() and all(map(takes_batch, stacks_of(head))):
-        reads, doubt = remembered(head, _examine, outside_base, LOSS_FILES)
-        if reads is not None and (inputs := by_name(head, args, kwargs)) is not None:
-            needs_pad = reads in (Reads.LAST_TOKEN, Reads.TARGETS)
-            pad = getattr(head.config.get_text_config(), "pad_token_id", None) if needs_pad else None
-            kwargs[KEYWORD] = Batch(HeadCall(reads, inputs, pad, doubt))
-    return forward(head, *args, **kwargs)
+    if is_one_token(kwargs) or torch.compiler.is_compiling() or not all(map(takes_batch, stacks := stacks_of(head))):
+        return forward(head, *args, **kwargs)
+    reads, doubt = remembered(head, _examine, outside_base, LOSS_FILES)
+    if reads is None or (inputs := by_name(head, args, kwargs)) is None:
+        return forward(head, *args, **kwargs)
+    needs_pad = reads in (Reads.LAST_TOKEN, Reads.TARGETS)
+    pad = getattr(head.config.get_text_config(), "pad_token_id", None) if needs_pad else None
+    caches = state_of(stacks[0]).caches
+    if reads is Reads.NEXT_TOKENS and inputs.get("labels") is not None:
+        caches[SHIFTS] = True
+    try:
+        return forward(head, *args, **kwargs, **{KEYWORD: Batch(HeadCall(reads, inputs, pad, doubt))})
+    finally:
+        caches.pop(SHIFTS, None)
 
 
 @stored_as("relay")

@@ -15,6 +15,7 @@ from ..state import State
 from .packed import makes_cache
 
 EVIDENCE = "padding"
+SHIFTS = "a head that scores next tokens is running"
 
 
 def evidence_of(state: State) -> Evidence:
@@ -43,12 +44,12 @@ def read(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, mask: 
     batch.real = np.ones(shape, bool) if real is None else real.astype(bool)
     batch.may_blind = not batch.real[:, 0].all()
     batch.kept = batch.real.copy() if head is None or mask is None else batch.real | head.positions(shape, selected)
+    if head is None and SHIFTS in state.caches:  # It has not passed its keywords on, and so not its labels.
+        batch.kept[:, :-1] |= batch.real[:, 1:]
     is_unknown_encoder = head is None and not is_causal(base.config) and not getattr(base.config, "is_decoder", False)
     if getattr(base, "pooler", None) is not None or is_unknown_encoder:
         batch.kept[:, 0] = True
-    if positions is not None and stock_splits(base, inputs):
-        batch.starts = starts_of(np.diff(batch.positions) != 1)
-    elif positions is not None and batch.built_masks is None and marks_documents(base, state, inputs):
+    if positions is not None and batch.built_masks is None and marks_documents(base, state, inputs):
         batch.starts = starts_of(restarts(batch.real, batch.positions))
 
 
@@ -66,7 +67,7 @@ def marks_documents(base: Any, state: State, inputs: dict[str, Any]) -> bool:
 
 
 def stock_splits(base: Any, inputs: dict[str, Any]) -> bool:
-    """Whether transformers would begin a document wherever the positions do not count up by one."""
+    """Whether transformers may begin a document wherever the positions do not count up by one."""
     if inputs.get("attention_mask") is not None or passed_cache(inputs) is not None or makes_cache(base, inputs):
         return False
     return _compat.STOCK_SPLITS_ENCODERS or is_causal(base.config)

@@ -13,6 +13,7 @@ from ...runtime.batch import KEYWORD, can_read, on_device, read_together, restar
 from ..calls import by_name, has_axes, is_one_token, parameters_of, passed_cache, whole_sequences
 from ..configs import implementation
 from ..state import STATE, Wrapper
+from .reasons import call_reason
 
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "labels")
 
@@ -35,7 +36,7 @@ def documents_in_rows(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any)
         or is_flash
         or has_axes(positions)
         or not is_causal(base.config)
-        or passed_cache(inputs) is not None
+        or call_reason(inputs, tokens)
     ):
         return forward(base, *args, **kwargs)
     real, numbers = read_together([None if mask is None else mask != 0, positions.expand(shape)])
@@ -47,6 +48,7 @@ def documents_in_rows(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any)
     inputs.pop("cu_seq_lens_q", None), inputs.pop("cu_seq_lens_k", None)  # The positions say the same.
     tensors = {name: it for name, it in inputs.items() if isinstance(it, Tensor) and name not in _FOR_THE_LOSS}
     odd = [name for name, it in tensors.items() if it.shape[:2] != shape]
+    odd += ["a cache"] * (passed_cache(inputs) is not None)
     odd += ["output_attentions"] * bool(inputs.get("output_attentions", base.config.output_attentions))
     if odd:
         reason = f"{type(base).__name__} cannot keep them apart in a call with {odd[0]}"

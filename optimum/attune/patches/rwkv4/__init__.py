@@ -71,7 +71,7 @@ def _switch(patcher: Patcher, model: stock.RwkvModel) -> str:
             patcher.wrap(module, _forward)
     outcome = restore_weights(patcher, model) or patcher.earlier(model, RWKV4)
     patcher.state(model).settings[RWKV4] = outcome or ""
-    done = "skips padding, and writes into neither a state nor a weight"
+    done = "keeps padding out of its state, and writes into neither a state nor a weight"
     return f"{done}; {outcome}" if outcome else done
 
 

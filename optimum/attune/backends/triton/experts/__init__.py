@@ -91,13 +91,14 @@ class TritonExperts:
 
         with torch.autocast(x.device.type, enabled=False):
             hidden = _Expand.apply(x, up, *routing)
-            if up_bias is not None:
-                owned = owners[:, None] == numbers[:count]  # As a product, its gradient is summed in a fixed order.
-                hidden = torch.where(is_routed[:, None], hidden, 0.0).addmm(owned.to(x.dtype), up_bias)
+            if up_bias is not None:  # As a product, its gradient is summed in a fixed order.
+                hidden = hidden.addmm((owners[:, None] == numbers[:count]).to(x.dtype), up_bias)
+            if up_bias is not None or not isinstance(activation, str):
+                hidden = torch.where(is_routed[:, None], hidden, 0.0)
             if isinstance(activation, str):
                 hidden = _SharedActivation.apply(hidden, sorted_shares, activation, gated)
             else:
-                hidden = activation(hidden if up_bias is not None else torch.where(is_routed[:, None], hidden, 0.0))
+                hidden = activation(hidden)
                 hidden = (hidden * sorted_shares[:, None]).to(x.dtype)
             if down_bias is None:
                 return _Contract.apply(hidden, down, *routing, out_dtype)
