@@ -56,7 +56,7 @@ def warnings_of(function):
 
 @pytest.mark.parametrize(
     ("family", "switch"),
-    [("bloom", "skip_padding"), ("bloom", "fuse_layers"), ("t5", "fuse_loss"), ("bert", "graph_decoding")],
+    [("mamba", "skip_padding"), ("openai-gpt", "fuse_layers"), ("mobilebert", "fuse_loss"), ("bert", "graph_decoding")],
 )
 def test_a_switch_that_cannot_work_warns_at_once(family, switch):
     model = tiny_model(family).train()

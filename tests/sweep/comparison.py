@@ -115,6 +115,7 @@ def pair_loss(model, spare_statistics=False):
         with broadcasting(twin) if cause == "broadcast" else contextlib.nullcontext(lambda it: it()) as run:
             if spare_statistics and cause == "broadcast":
                 run.parameters_to_ignore.update(f"model.{name}" for name in _statistics(twin))
+                run._assign_modules_buffers()
             losses = [
                 run(lambda it=it, twin=twin: loss_of(real_outputs(twin, batch_for(twin, it))))
                 for it in (None, "right", "left")

@@ -147,11 +147,12 @@ def _count_rows(stock, packing, ran):
 
 def _compare_fused(stock, ran):
     """Triton's kernels for the layers' parts and the experts, in its interpreter."""
+    with _on_stock():
+        theirs = comparison.short_step(copy.deepcopy(stock))
     ours, paths = comparison.fused_step(stock)
     if not paths:
         return None  # Only an activation is fused, or only the parts of an image encoder.
     ran.update(dict.fromkeys(sorted(paths), True))
-    theirs = comparison.short_step(copy.deepcopy(stock))
     errors = relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
     return comparison.require_close(max(errors), "outputs and gradients")
 

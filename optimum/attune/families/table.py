@@ -15,6 +15,7 @@ class Family:
     skips: Literal["layers", "feed-forward blocks"] | None = None
     # How it numbers its tokens when it is given no positions: by column, by its mask, or as RoBERTa does.
     positions: Literal["columns", "real tokens", "after the padding id"] = "columns"
+    mixes_padding: bool = False  # A padded position's result depends on other padded positions'.
     needs_ids: bool = False  # It does more with its token ids than to look them up.
     relays: bool = False  # Its multimodal model hands its text model's output on as it is.
     own_loss: bool = False  # Its head edits the logits, or scores them in a way of its own.
@@ -66,6 +67,8 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
         {"positions": "after the padding id"},
     ),
     ("opt", {"positions": "real tokens"}),
+    ("doge inkling inkling2 inkling2_loop", {"mixes_padding": True}),
+    ("mobilebert prophetnet", {"own_loss": True}),
     ("gemma3n gemma4", {"needs_ids": True}),
     ("gemma gpt2 llama mistral phi3", {"step_masks": "one"}),
     ("gemma2 gemma3 qwen2 qwen3", {"step_masks": "by layer type"}),

@@ -66,10 +66,10 @@ def _reference(
     for expert in range(len(up)):
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
         hidden = functional.linear(x[tokens], up[expert], None if up_bias is None else up_bias[expert])
-        is_named = isinstance(activation, str)
-        hidden = (
-            glu(hidden, activation=activation, gated=gated, backend="reference") if is_named else activation(hidden)
-        )  # type: ignore[arg-type,operator]
+        if isinstance(activation, str):
+            hidden = glu(hidden, activation=activation, gated=gated, backend="reference")
+        else:
+            hidden = activation(hidden)
         result = functional.linear(hidden, down[expert], None if down_bias is None else down_bias[expert])
         out = out.index_add(0, tokens, (widened(result) * shares[tokens, places, None]).to(out.dtype))
     return out.to(out_dtype)

@@ -79,7 +79,8 @@ def experts_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any)
 
 def _unadapted(module: Any) -> Any:
     """PEFT adapts the weights for one call at a time, and gives the module a new class for each."""
-    plain, children = object.__new__(parametrize.type_before_parametrizations(module)), dict(module._modules)
+    plain: Any = object.__new__(parametrize.type_before_parametrizations(module))
+    children = dict(module._modules)
     originals = {name: it.original for name, it in children.pop("parametrizations").items()}
     vars(plain).update(vars(module), _modules=children, _parameters=module._parameters | originals)
     return plain

@@ -173,7 +173,7 @@ def _module(make: Callable[..., nn.Module], arguments: tuple[Any, ...], slots: d
 
 @stored_as("replicate")
 def _replicate(inner: Wrapper, module: nn.Module) -> nn.Module:
-    replica = inner(module)
+    replica: Any = inner(module)
     vars(replica)[STATE] = copy.copy(vars(module)[STATE])
     _bind(replica, _slots(vars(module)))
     return replica

@@ -41,6 +41,7 @@ class Mask:
         cu_seqlens: Tensor | None = None,
         yields_to_layer: bool = False,
         may_blind: bool = True,
+        bias: Tensor | None = None,
     ) -> None:
         self.shape = shape
         self.dtype = dtype
@@ -51,7 +52,9 @@ class Mask:
         self.window = window
         self.cu_seqlens = cu_seqlens  # over the batch's rows laid end to end
         self.yields_to_layer = yields_to_layer  # without padding, sdpa would be given None in its place
-        self.may_blind = may_blind and key_mask is not None  # False if each query is known to see some key
+        self.bias = bias  # Any other pattern, in place of the fields above: 0 or -inf.
+        # False if each query is known to see some key
+        self.may_blind = may_blind and (key_mask is not None or bias is not None)
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
         self.plans: dict[Any, Any] | None = None  # its batch's
@@ -62,6 +65,7 @@ class Mask:
             return self.built
         batch, _, q_len, k_len = self.shape
         visible = visible_keys(q_len, self.key_count, self.causal, self.window, self.key_mask, None, self.device)
+        visible = visible if self.bias is None else self.bias == 0
         if self.cu_seqlens is not None:
             tokens = torch.arange(batch * q_len, device=self.device, dtype=self.cu_seqlens.dtype)
             document = torch.searchsorted(self.cu_seqlens, tokens, right=True).view(batch, 1, q_len, 1)
@@ -74,8 +78,10 @@ class Mask:
         return tensor
 
     def blind_queries(self) -> Tensor:
-        """Bool `[B, Tq, 1, 1]`: those that see no key. It needs a `key_mask`."""
+        """Bool `[B, Tq, 1, 1]`: those that see no key. It needs a `key_mask` or a `bias`."""
         batch, _, q_len, _ = self.shape
+        if self.bias is not None:
+            return (self.bias != 0).all(-1).transpose(1, 2)[..., None]
         if self.cu_seqlens is not None or self.window is not None:
             return (self.as_tensor() != 0).all(-1).transpose(1, 2)[..., None]
         if not self.causal:
@@ -115,6 +121,7 @@ class Mask:
             cu_seqlens=None if self.cu_seqlens is None else self.cu_seqlens.to(device),
             yields_to_layer=self.yields_to_layer,
             may_blind=self.may_blind,
+            bias=None if self.bias is None else self.bias.to(device),
         )
 
     def __getattr__(self, name: str) -> Any:

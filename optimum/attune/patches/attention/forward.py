@@ -59,8 +59,11 @@ def attention_forward(
     )
     is_counted = is_patched and not torch.compiler.is_compiling()
     is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
-    blind = _blind_queries(mask, query, options) if is_ours and stock == "eager" else None
-    if blind is not None and torch.is_grad_enabled() and options.get("position_bias") is not None:
+    has_bias = options.get("position_bias") is not None
+    # Keys are hidden from sdpa with a finite number too, by a mask that a model makes and wherever there is a bias.
+    is_finite = stock == "eager" or has_bias or isinstance(mask, Tensor)
+    blind = _blind_queries(mask, query, options) if is_ours and is_finite else None
+    if blind is not None and torch.is_grad_enabled() and has_bias and stock == "eager":
         is_ours = False
     if not is_ours:
         if is_counted:
@@ -99,7 +102,7 @@ def _step(
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
     if torch.compiler.is_compiling() or _compat.get_tracing_state() or type(query) is not Tensor:
         return None
-    if mask.built is not None or options.get("dropout"):
+    if mask.built is not None or mask.bias is not None or options.get("dropout"):
         return None
     if not _EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in _EXTRAS):
         return None
@@ -148,6 +151,8 @@ def _attend(
     if isinstance(mask, Mask):
         if mask.shape != (batch, 1, q_len, k_len) or mask.may_be_edited():
             mask = mask.as_tensor()
+        elif mask.bias is not None:
+            mask = mask.bias.to(q.device)
         elif mask.cu_seqlens is not None and batch > 1 and bias is not None:
             mask = mask.as_tensor()  # A bias cannot follow the rows when they are laid end to end.
         else:

@@ -10,7 +10,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, prepare
 from ...backends import devices
 from ...families import family_of
 from ...runtime.batch import Batch, boundaries_at, can_read
-from ...runtime.mask import Mask
+from ...runtime.mask import Mask, additive
 from ...runtime.mask_rule import Rule, read_rule
 
 
@@ -26,7 +26,7 @@ def build_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Mask | Tensor | Batch | None:
-    """A `Mask` where the pattern is understood, else eager attention's tensor; None where that would be None."""
+    """A `Mask`, or eager attention's tensor for a family that needs one; None where that would be None."""
     if isinstance(attention_mask, Mask):  # generate() built it ahead of the forward pass
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
@@ -48,7 +48,11 @@ def build_mask(
 
     options.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask)
     if q_length != 1 or needs_tensor:
-        return eager_mask(batch_size, q_length, kv_length, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
+        tensor = eager_mask(batch_size, q_length, kv_length, dtype=dtype, device=device, **options)  # type: ignore[arg-type]
+        if tensor is None or needs_tensor:
+            return tensor
+        # Under sdpa a query that sees no key gets zeros, and under eager attention it sees all.
+        return Mask(shape, dtype, device, key_count=kv_length, bias=additive(tensor == 0, dtype))
     # For one query, any pattern is a key mask.
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     visible: Any = sdpa_mask(batch_size, q_length, kv_length, device=device, **options)

@@ -1,7 +1,8 @@
 """Activations that equal one of `ops.glu`'s, alone or as a gate, and the linear layer that follows them."""
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ from .parts import Fusing, parameter
 from .program import Builder
 
 
-class _Activation(NamedTuple):
+@dataclass(frozen=True)
+class _Activation:
     """An instruction's function. With `gated` and no `up`, `gate` holds both."""
 
     module: Any
@@ -78,7 +80,7 @@ def emit_product(builder: Builder, first: int, second: int) -> int:
             1
         ].inputs:
             gate, up = halves[0].inputs[0], builder.none
-        return plain._replace(gated=True).emit(builder, gate, up)
+        return replace(plain, gated=True).emit(builder, gate, up)
     return builder.emit(_product, (first, second))
 
 
@@ -86,7 +88,7 @@ def emit_linear(builder: Builder, linear: nn.Module, x: int) -> int:
     """After an activation it takes that in, so that its input need not be kept for the backward pass."""
     maker = builder.maker(x)
     if maker is not None and type(before := maker.function) is _Activation and before.down is None:
-        return before._replace(down=linear).emit(builder, *maker.inputs)
+        return replace(before, down=linear).emit(builder, *maker.inputs)
     parameters = [builder.parameter(linear, name) for name in ("weight", "bias")]
     return builder.emit(functools.partial(_linear, linear), [x], ("linear", parameters))
 

@@ -46,6 +46,7 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     if not fusing and not kwargs:
         return forward(module, *args)  # A norm or an MLP has nothing to gain.
 
+    plan: Any
     plans = mask.plans if type(mask) is Mask else None
     if plans is None or (plan := plans.get(module)) is None:
         plan = remembered(module, plan_of)

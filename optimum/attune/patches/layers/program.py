@@ -99,8 +99,8 @@ class Builder:
         """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options."""
         inputs = tuple(map(self.current, inputs))
         outputs = tuple(self.constant(...) for _ in range(results))
-        chained = step and Step(step[0], (*inputs, *step[1]), outputs, step[2:])
-        instruction = Instruction(function, inputs, outputs, chained or None, is_pure, label)
+        chained = None if step is None else Step(step[0], (*inputs, *step[1]), outputs, step[2:])
+        instruction = Instruction(function, inputs, outputs, chained, is_pure, label)
         self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
         self._makers.update(dict.fromkeys(outputs, instruction))
         return outputs[0] if results == 1 else outputs

@@ -32,6 +32,7 @@ def adapted(module: nn.Module) -> Adapted | None:
 
 def terms_of(module: Any, x: Tensor) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor]]:
     """A linear layer's result, adapted or not, as a sum of products `input @ weight.T` and of biases."""
+    base: Any
     base, adapters = (type(module) is not nn.Linear and adapted(module)) or (module, ())
     terms = [(x, base.weight)]
     for down, up, dropout, scale in adapters:

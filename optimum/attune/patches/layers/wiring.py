@@ -36,6 +36,9 @@ def _refuse(*arguments: object) -> Any:
 class _Opaque:
     """Nothing can be learnt from it, not even by `isinstance` or `hasattr`."""
 
+    tape: "_Tape"
+    label: Any
+
     __class__ = property(_refuse)  # type: ignore[assignment]
     __getattr__ = __setattr__ = __bool__ = __eq__ = __iadd__ = __imul__ = _refuse  # type: ignore[assignment]
 

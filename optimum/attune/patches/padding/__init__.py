@@ -74,18 +74,19 @@ def _wrap_owners(patcher: Patcher, base: Any) -> str | None:
     if owners and type(owners[0].config) is not type(base.config) and reads_of(owners[0]) is None:
         inner = owners.pop(0)
         relays = family_of(inner).relays and family_of(base).skips and inner.get_decoder() is base
-        builds_masks = is_stock_class(type(inner)) and "create_causal_mask" in namespace_of(type(inner))
-        builds_masks &= "create_masks_for_generate" in namespace_of(type(inner)) or not family_of(base).token_wise
+        names = namespace_of(type(inner)) if is_stock_class(type(inner)) else {}
+        builds_masks = "create_masks_for_generate" in names
         if patcher.can_wrap(inner):
-            if builds_masks:
+            if builds_masks or ("create_causal_mask" in names and not family_of(base).token_wise):
                 patcher.wrap(inner, documents_in_rows)
             if relays:
                 patcher.wrap(inner, relay_forward)
         if builds_masks and not relays:
             reason = f"{type(inner).__name__} builds the masks itself"
     for head in owners[:2]:
-        if (reads := reads_of(head)) is Reads.EVERYTHING:
-            return f"{type(head).__name__} reads padded positions"
+        reads = reads_of(head)
         if reads is not None and inner in stacks_of(head) and family_of(base).skips and patcher.can_wrap(head):
             patcher.wrap(head, head_forward)
+        if reads is Reads.EVERYTHING:
+            reason = f"{type(head).__name__} reads padded positions"
     return reason

@@ -64,7 +64,7 @@ def stack_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> 
 
     state.counters.took("padding")
     index, count = with_riders(batch.kept, tokens.device)
-    packing = Packing(on_device(index, tokens.device), *batch.kept.shape, count)
+    packing = Packing(on_device(index, tokens.device), len(tokens), tokens.shape[1], count)
     with _checkpoints_keeping(packing, base):
         outputs = _run_with(packing, forward, base, *args, **kwargs | {"return_dict": True})
     restore_outputs(outputs, packing, batch, evidence, is_packed=False)
@@ -109,8 +109,10 @@ class _Checkpoint:
 
 @contextlib.contextmanager
 def _checkpoints_keeping(packing: Packing, base: nn.Module) -> Iterator[None]:
-    checkpoints = base.training and getattr(base, "gradient_checkpointing", False)
-    layers = [vars(it) for it in base.modules() if _compat.CHECKPOINT in vars(it)] if checkpoints else []
+    found: dict[Any, Any] = reasons.examined(base)[1]
+    if _compat.CHECKPOINT not in found:
+        found[_compat.CHECKPOINT] = [it for it in base.modules() if it is not base and _compat.CHECKPOINT in vars(it)]
+    layers = [vars(it) for it in (base, *found[_compat.CHECKPOINT]) if _compat.CHECKPOINT in vars(it)]
     for fields in layers:
         fields[_compat.CHECKPOINT] = _Checkpoint(fields[_compat.CHECKPOINT], packing)
     try:

@@ -26,18 +26,20 @@ LOSS_FILES = (vars(loss_utils), loss_utils.LOSS_MAPPING)
 
 @stored_as("head")
 def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_one_token(kwargs) or torch.compiler.is_compiling() or not all(map(takes_batch, stacks := stacks_of(head))):
+    if is_one_token(kwargs) or torch.compiler.is_compiling():
         return forward(head, *args, **kwargs)
     reads, doubt = remembered(head, _examine, outside_base, LOSS_FILES)
     if reads is None or (inputs := by_name(head, args, kwargs)) is None:
         return forward(head, *args, **kwargs)
-    needs_pad = reads in (Reads.LAST_TOKEN, Reads.TARGETS)
-    pad = getattr(head.config.get_text_config(), "pad_token_id", None) if needs_pad else None
-    caches = state_of(stacks[0]).caches
-    if reads is Reads.NEXT_TOKENS and inputs.get("labels") is not None:
-        caches[SHIFTS] = True
+    if all(map(takes_batch, stacks_of(head))):
+        needs_pad = reads in (Reads.LAST_TOKEN, Reads.TARGETS)
+        pad = getattr(head.config.get_text_config(), "pad_token_id", None) if needs_pad else None
+        kwargs[KEYWORD] = Batch(HeadCall(reads, inputs, pad, doubt))
+    shifts = reads is Reads.NEXT_TOKENS and inputs.get("labels") is not None
+    caches = getattr(state_of(head.get_decoder()) if shifts else None, "caches", {})
+    caches[SHIFTS] = True
     try:
-        return forward(head, *args, **kwargs, **{KEYWORD: Batch(HeadCall(reads, inputs, pad, doubt))})
+        return forward(head, *args, **kwargs)
     finally:
         caches.pop(SHIFTS, None)
 
@@ -65,7 +67,7 @@ def takes_batch(model: Any) -> bool:
 
 def stacks_of(head: Any) -> list[Any]:
     """The models whose tokens the head has a say in. A few heads go past their base, to the decoder that it holds."""
-    base = head.base_model
+    base = head._modules.get("model", head) if head.base_model is head else head.base_model
     parts = base._modules
     if "decoder" in parts and (len(parts) == 1 or "encoder" in parts):
         halves = (parts[name] for name in ("encoder", "decoder") if name in parts)

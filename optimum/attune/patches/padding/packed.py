@@ -36,7 +36,7 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
     inputs.pop("position_ids", None)
     inputs |= {key: packing.pack(x) for key, x in inputs.items() if packing.fits(x)}
     inputs["position_ids"] = table[1:2]
-    if has_axes(given):
+    if given is not None and has_axes(given):
         inputs["position_ids"] = packing.pack(given.permute(1, 2, 0)).permute(2, 0, 1)
     elif given is None and family.positions == "after the padding id":
         inputs["position_ids"] = _after_padding_id(base.config.pad_token_id, ids, table[1:2], packing)
@@ -53,7 +53,7 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
     outputs = forward(base, **{**inputs, "return_dict": True})
     restore_outputs(outputs, packing, batch, evidence)
     if outputs.get("pooler_output") is not None:
-        outputs["pooler_output"] = base.pooler(outputs.last_hidden_state)
+        outputs["pooler_output"] = _pooled(base, outputs.last_hidden_state)
     if cache is not None:
         outputs[cache_name] = cache.filled
     return outputs.to_tuple() if as_tuple else outputs
@@ -74,6 +74,15 @@ def restore_outputs(outputs: Any, packing: Packing, batch: Batch, evidence: Evid
     if (logits := outputs.get("router_logits")) is not None:
         tokens = len(packing.index)
         outputs["router_logits"] = tuple(packing.restore(x) if tokens in x.shape[:-1] else x for x in logits)
+
+
+def _pooled(base: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """ALBERT's pooler is only the linear layer of one."""
+    return (
+        base.pooler_activation(base.pooler(hidden[:, 0]))
+        if "pooler_activation" in base._modules
+        else base.pooler(hidden)
+    )
 
 
 def _is_plain(mask: object) -> bool:

@@ -92,8 +92,8 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
         return STATIC
     if passed_cache(inputs) is not None or inputs.get("output_attentions", base.config.output_attentions):
         return "the call fills a cache that it was given, or returns attention weights"
-    if state.settings.get(STOCK, "eager") == "eager" and (kept & ~real).any():
-        return "the head reads a padded position, to which eager attention shows all the others"
+    if (state.settings.get(STOCK, "eager") == "eager" or family_of(base).mixes_padding) and (kept & ~real).any():
+        return "the head reads a padded position, which sees all the others, as it does under eager attention"
     return None
 
 

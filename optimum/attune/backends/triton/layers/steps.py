@@ -161,7 +161,7 @@ def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
     run.add(step.inputs[0], d_outputs[0].reshape(run.shapes[step.inputs[0]]))
 
 
-FORWARD: dict[str, Callable[..., Any]] = {
+FORWARD: dict[str, Any] = {
     "linear": _linear,
     "norm": _norm,
     "glu": _glu,
