@@ -26,11 +26,12 @@ class Spec(NamedTuple):
 def combine_kernel(RESULTS, ROWS, ENDS, OUT, SPEC: tl.constexpr):
     """OUT [N, width] is the sum of each token's ROWS [N, chosen] of RESULTS, but for those past the last group."""
     BLOCK: tl.constexpr = SPEC.block
+    CHOSEN: tl.constexpr = SPEC.chosen
     token = (tl.program_id(0) // SPEC.blocks).to(tl.int64)
     columns = tl.program_id(0) % SPEC.blocks * BLOCK + tl.arange(0, BLOCK)
     inside, routed = columns < SPEC.width, tl.load(ENDS + SPEC.groups - 1)
     total = tl.zeros([BLOCK], tl.float32)
-    for place in tl.static_range(SPEC.chosen):
+    for place in tl.static_range(CHOSEN):
         row = tl.load(ROWS + token * SPEC.chosen + place)
         is_written = columns < tl.where(row < routed, SPEC.width, 0)
         total += tl.load(RESULTS + row * SPEC.width + columns, mask=is_written, other=0.0).to(tl.float32)
