@@ -23,7 +23,8 @@ def attention_calls():
         step = plain_step(query, key, value, mask, backend, options)
         if step is not None:
             given = {name: getattr(mask, name) for name in ("causal", "key_mask", "cu_seqlens")}
-            given |= {"scale": options["scaling"], "backend": backend}
+            given |= {"scale": options["scaling"], "backend": backend, "dropout": options.get("dropout") or 0.0}
+            given["window"] = mask.window if (mask.window or mask.key_count) < mask.key_count else None
             calls.append({**attention.__kwdefaults__, **given, "requested": registry.requested_name(backend)})
         return step
 

@@ -67,10 +67,10 @@ def packing_cost(tokens: torch.Tensor) -> int:
     return len(tokens) * 2**20 if tokens.is_cpu else 2**28
 
 
-def round_length(tokens: int, device: torch.device) -> int:
-    """At most 1/16 more on a GPU, whose library spends a millisecond on each product of a new shape."""
-    step = 1 << max(0, tokens.bit_length() - 5) if device.type == "cuda" else 1
-    return -(-tokens // min(step, 256)) * min(step, 256)
+def round_length(tokens: int, device: torch.device, fineness: int = 16) -> int:
+    """At most 1/`fineness` more on a GPU, whose library spends a millisecond on each product of a new shape."""
+    step = min(256, 1 << max(0, (tokens // fineness).bit_length() - 1)) if device.type == "cuda" else 1
+    return -(-tokens // step) * step
 
 
 def read_later(tensor: torch.Tensor) -> Callable[[], Any]:

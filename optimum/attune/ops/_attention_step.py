@@ -29,6 +29,8 @@ def attention_step(
     key_mask: Tensor | None,
     cu_seqlens: Tensor | None,
     backend: str | None,
+    window: int | None = None,
+    dropout: object = 0.0,
 ) -> Step | None:
     """What `attention` would do with tensors like these; None if it takes `attention` itself.
 
@@ -40,6 +42,9 @@ def attention_step(
     dtype, device = query.dtype, query.device
     if not (
         type(scale) is float
+        and type(dropout) is float
+        and 0.0 <= dropout < 1.0
+        and (q_len == k_len or not (window or dropout))
         and 1e-30 < scale < 1e30
         and (k_batch, k_dim, shape) == (batch, dim, value.shape)
         and k_len > 1
@@ -67,19 +72,22 @@ def attention_step(
         "backward" if trains else "",
         "" if key_mask is None else "key_mask",
         "" if cu_seqlens is None else "cu_seqlens",
+        "window" if window else "",
+        "dropout" if dropout else "",
         "" if heads == kv_heads else "grouped_heads",
     )
     chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
     planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
-    step = None if planned is None or cu_seqlens is not None else planned(query, key, causal, scale, key_mask, trains)
-    return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens)
+    is_plainest = cu_seqlens is None and not window and not dropout
+    step = None if planned is None or not is_plainest else planned(query, key, causal, scale, key_mask, trains)
+    return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens, window, dropout)
 
 
 def _run(
     chosen: Any, causal: bool, scale: float, key_mask: Tensor | None, cu_seqlens: Tensor | None,
-    query: Tensor, key: Tensor, value: Tensor,
+    window: int | None, dropout: float, query: Tensor, key: Tensor, value: Tensor,
 ) -> Tensor:  # fmt: skip
     return chosen.attention(
         query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), causal=causal, scale=scale,
-        key_mask=key_mask, cu_seqlens=cu_seqlens, window=None, softcap=None, sinks=None, bias=None, dropout=0.0,
+        key_mask=key_mask, cu_seqlens=cu_seqlens, window=window, softcap=None, sinks=None, bias=None, dropout=dropout,
     ).contiguous()  # fmt: skip

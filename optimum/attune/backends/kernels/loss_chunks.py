@@ -115,6 +115,7 @@ def _scored_rows(targets: Tensor, ignore_index: int, vocabulary: int) -> Tensor 
         raise IndexError(
             f"label {int(targets[strays][0])} is neither below {vocabulary} nor ignore_index, {ignore_index}"
         )
+    count = devices.round_length(count, targets.device, fineness=8)  # Ignored tokens fill the rest.
     if 32 * count >= 31 * len(targets):
         return None
     return scored.to(torch.uint8).argsort(descending=True, stable=True)[:count]  # `nonzero` would read again.

@@ -102,21 +102,22 @@ def _step(
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
     if torch.compiler.is_compiling() or _compat.get_tracing_state() or type(query) is not Tensor:
         return None
-    if mask.built is not None or mask.bias is not None or options.get("dropout"):
+    if mask.built is not None or mask.bias is not None:
         return None
     if not _EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in _EXTRAS):
         return None
-    scale = options.get("scaling")
+    scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
-    call += scale, backend, trains, _compat.is_any_autocast_enabled()  # type: ignore[assignment]
+    call += scale, dropout, backend, trains, _compat.is_any_autocast_enabled()  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
     step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count
     fits = key.ndim == 4 and mask.shape == (key.shape[0], 1, query.shape[2], k_len) and key.shape[2] == k_len
     is_here = all(it is None or it.device == query.device for it in (key_mask, cu_seqlens))
-    if fits and is_here and (mask.window or k_len) >= k_len and (cu_seqlens is None or key.shape[0] == 1):
-        step = attention_step(query, key, value, mask.causal, scale, key_mask, cu_seqlens, backend)
+    if fits and is_here and (cu_seqlens is None or key.shape[0] == 1):
+        window = mask.window if (mask.window or k_len) < k_len else None
+        step = attention_step(query, key, value, mask.causal, scale, key_mask, cu_seqlens, backend, window, dropout)
     mask.step = call, step
     return step
 
@@ -130,6 +131,8 @@ def _attend(
     backend: str | None,
     options: dict[str, Any],
 ) -> Tensor:
+    if not module.training and options.get("dropout"):
+        options = options | {"dropout": 0.0}
     if type(mask) is Mask and (step := _step(query, key, value, mask, backend, options)) is not None:
         return step(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -189,7 +192,7 @@ def _attend(
         softcap=options.get("softcap"),
         sinks=sinks,
         bias=bias,
-        dropout=(options.get("dropout") or 0.0) if module.training else 0.0,
+        dropout=options.get("dropout") or 0.0,
         backend=backend,
     ).contiguous()
     return out.view(batch, q_len, *out.shape[2:]) if joins_rows else out

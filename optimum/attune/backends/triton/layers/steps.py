@@ -47,18 +47,23 @@ class BackwardPass:
         if earlier is None or earlier.dtype is not left.dtype:
             self.add(register, left.mm(right).view(shape))
         elif register in self._own:
-            earlier.view(len(left), -1).addmm_(left, right)
+            earlier.view(-1, shape[-1]).addmm_(left, right)
         else:
-            self.found[register] = earlier.reshape(len(left), -1).addmm(left, right).view(shape)
+            self.found[register] = earlier.reshape(-1, shape[-1]).addmm(left, right).view(shape)
         if earlier is None or earlier.dtype is left.dtype:
             self._own.add(register)
 
     def add_parameters(self, weight: int, bias: int, d_out: Tensor, x: Any) -> None:
         """Those of a linear layer, from `d_out` [N, out]."""
         if weight in self.wanted:
-            self.add(weight, d_out.t().mm(x.reshape(len(d_out), -1)))
+            self.add(weight, d_out.t().mm(x.reshape(-1, x.shape[-1])))
         if bias in self.wanted:
             self.add(bias, d_out.sum(0))
+
+
+def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
+    rows = d_out.reshape(-1, weight.shape[0])
+    return rows if rows.dtype is weight.dtype else rows.to(weight.dtype)
 
 
 def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
@@ -67,7 +72,7 @@ def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
 
 
 def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | None, weight: Tensor) -> None:
-    d_out = d_outputs[0].reshape(-1, len(weight)).to(weight.dtype)
+    d_out = _as_rows(d_outputs[0], weight)
     run.add_parameters(*step.inputs[1:], d_out, x)  # type: ignore[call-arg,arg-type]
     if step.inputs[0] in run.wanted:
         run.add_product(step.inputs[0], d_out, weight)
@@ -91,7 +96,9 @@ def _norm_backward(run: BackwardPass, step: Step, d_outputs: Any, stream: Tensor
     if d_out is not None:
         sums = 2 if parameters[1] in run.wanted else int(parameters[0] in run.wanted)
         d_stream, *d_parameters = run.kernels.norm_backward(stream, weight, d_out, d_stream, *step.options[:2], sums)
-        for register, gradient in zip(parameters, d_parameters[0].unbind() if sums else (), strict=False):
+        for register, gradient in zip(
+            parameters, d_parameters[0].to(weight.dtype).unbind() if sums else (), strict=False
+        ):
             run.add(register, gradient)
     run.add(x, d_stream)
     run.add(residual, d_stream)
@@ -113,7 +120,7 @@ def _glu_backward(run: BackwardPass, step: Step, d_outputs: Any, gate: Tensor, u
     if weight is None:
         d_inputs = run.kernels.glu_backward(gate, up, d_out, *step.options)
     else:
-        d_out = d_out.reshape(-1, len(weight)).to(weight.dtype)
+        d_out = _as_rows(d_out, weight)
         *d_inputs, hidden = run.kernels.glu_backward_and_result(gate, up, d_out.mm(weight), *step.options)
         run.add_parameters(*step.inputs[2:], d_out, hidden.to(weight.dtype))  # type: ignore[call-arg,arg-type]
     for register, gradient in zip(step.inputs, d_inputs, strict=False):
