@@ -1,9 +1,12 @@
 """`patch`, `unpatch` and `stats`."""
 
+import functools
+from typing import Any
+
 from torch import nn
 
 from .backends.registry import require_known
-from .integrations import peft  # noqa: F401  (It registers its reader.)
+from .integrations import holders, peft, trl  # noqa: F401  (peft registers its reader.)
 from .integrations.ddp import spare_constants
 from .patches import legacy
 from .patches.attention import switch_attention
@@ -34,6 +37,7 @@ PATCHES = (
     tie_own_models,
     fuse_layers,
     fuse_experts,
+    trl.score_for_trl,
     fuse_loss,
     keep_shapes_static,
     replay_decoding,
@@ -42,7 +46,7 @@ PATCHES = (
 
 
 def patch(
-    model: nn.Module,
+    model: Any,
     backend: str | None = None,
     *,
     skip_padding: bool | None = None,
@@ -56,41 +60,43 @@ def patch(
     Patching again changes nothing and returns the full report. For each option, None keeps an earlier choice.
 
     Args:
-        model: Any `nn.Module`: a transformers model, a wrapper around one, or a module that holds several.
+        model: Any `nn.Module`, or a trainer or a pipeline. Every model that it holds is patched, with the switches that
+            are safe for that caller.
         backend: The backend that this model always uses. By default one is chosen for each call.
-        skip_padding: Run the layers on real tokens only. By default where it pays and nothing reads the padding.
+        skip_padding: Run the layers on distinct real tokens only. By default where it pays and nothing reads the rest.
         fuse_layers: Fuse norms, rotary embeddings, activations and experts. On by default.
-        fuse_loss: In training, compute a language model's loss without its logits. Off by default.
+        fuse_loss: In training, compute a language model's loss without its logits. Off, but under a trainer.
         graph_decoding: Replay `generate`'s decoding step as a CUDA graph. On by default.
         split_documents: Keep documents apart wherever `position_ids` start again. On by default.
     """
-    _require_module(model)
+    root = holders.root_of(model)
     require_known(backend)
     options = Options(backend, skip_padding, fuse_layers, fuse_loss, graph_decoding, split_documents)
     for name, switch in zip(Options._fields[1:], options[1:], strict=True):
         if switch is not None and not isinstance(switch, bool):
             raise TypeError(f"{name} must be True, False or None, got {type(switch).__name__}")
-    return Patcher(model, options.over(legacy.remove_old_patches(model))).apply(PATCHES)
+    return _apply(options.over(legacy.remove_old_patches(root)), model)
 
 
-def unpatch(model: nn.Module) -> None:
-    """Restore the stock model, in place. A model that is not patched stays as it is."""
-    _require_module(model)
-    legacy.remove_old_patches(model)
-    restore_configs(model, filter(None, map(state_of, model.modules())))
-    release_own_models(model)
-    for module in model.modules():
+def _apply(options: Options, target: Any) -> Report:
+    root = holders.root_of(target)
+    serve = functools.partial(holders.serve_trainer, target, functools.partial(_apply, options))
+    return Patcher(root, options, holders.defaults_for(target, root)).apply((*PATCHES, serve), type(target).__name__)
+
+
+def unpatch(model: Any) -> None:
+    """Restore the stock model, or those of a trainer or a pipeline, in place. One that is not patched stays so."""
+    root: nn.Module = holders.root_of(model)
+    holders.release_trainer(model)
+    legacy.remove_old_patches(root)
+    restore_configs(root, filter(None, map(state_of, root.modules())))
+    release_own_models(root)
+    for module in root.modules():
+        trl.release(module)
         remove_patches(module)
 
 
-def stats(model: nn.Module) -> Stats:
+def stats(model: Any) -> Stats:
     """For each fast path, how many of the model's calls took it, and why the others did not."""
-    _require_module(model)
-    counters = {id(state.counters): state.counters for state in map(state_of, model.modules()) if state is not None}
-    return Stats.of(type(model).__name__, counters.values())
-
-
-def _require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        hint = "; load it first, as with attune.AutoModel.from_pretrained" if isinstance(model, str) else ""
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
+    states = filter(None, map(state_of, holders.root_of(model).modules()))
+    return Stats.of(type(model).__name__, {id(it.counters): it.counters for it in states}.values())

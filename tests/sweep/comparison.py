@@ -89,7 +89,7 @@ def fused_step(stock):
     attune.patch(model := copy.deepcopy(stock))
     with (
         mock.patch.object(layers, "fusing_backend", return_value="triton"),
-        mock.patch.object(layers, "Fusing", return_value=Fusing("triton")),
+        mock.patch.object(layers, "Fusing", return_value=Fusing("triton", chains=True)),
         mock.patch.object(experts, "fusing_backend", return_value="triton"),
     ):
         return short_step(model), {name for name in ("layers", "experts") if attune.stats(model).paths[name].taken}

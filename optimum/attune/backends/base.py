@@ -52,14 +52,24 @@ class RotaryStyle(NamedTuple):
         return ("interleaved",) if self.interleaved else ()
 
 
+class Logits(NamedTuple):
+    """What is done to a head's result, in this order."""
+
+    scale: float
+    softcap: float | None
+    temperature: float
+
+
 class Step(NamedTuple):
     """One operation of a chain. Its inputs and outputs are numbered registers; an absent tensor's holds None.
 
     | kind | inputs | options |
-    | linear | x, weight, bias | |
+    | linear | x, an update that only this step reads, weight, bias | |
+    | low_rank | x, and an adapter's two weights in any dtype | its scale |
     | norm | x, residual, weight, bias | eps; "rms", "once", "offset" or "layer"; whether autocast widens it |
     | glu | gate, up, and a following linear layer's weight and bias | activation, gated |
     | rotary | q, k, cos, sin | a `RotaryStyle` |
+    | update | a result, and an update in any dtype | |
     | add, scale, dropout | two tensors, or one | the factor, the rate |
     | split, heads, swap, merge | one tensor, to or from [B, H, T, D] | the widths, D |
     """

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torch import nn
-
 from ..patches.foreign import has_hooks, is_library_code
-from ..patches.layers.projection import ADAPTER_READERS, Adapted, LowRank
+from ..patches.layers.projection import ADAPTER_READERS, Adapted, LowRank, is_plain_linear
+
+_LORA = {f"peft.tuners.lora.{it}" for it in ("layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt")}
 
 
 def read_adapters(module: Any) -> Adapted | None:
@@ -19,13 +19,13 @@ def read_adapters(module: Any) -> Adapted | None:
         copies = [module.modules_to_save[it] for it in module.active_adapters if it in module.modules_to_save]
         is_off = module.disable_adapters or not module.active_adapters
         return Adapted(module.original_module, ()) if is_off else Adapted(copies[0], ()) if len(copies) == 1 else None
-    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or module.fan_in_fan_out:
+    if f"{kind.__module__}.{kind.__name__}" not in _LORA or module.fan_in_fan_out:
         return None
     if module.disable_adapters or module.merged:  # With both, its next call takes the adapters out of the weight.
         return None if module.disable_adapters and module.merged else Adapted(module.base_layer, ())
     names = [name for name in module.active_adapters if name in module.lora_A]
     terms = [LowRank(module.lora_A[it], module.lora_B[it], module.lora_dropout[it], module.scaling[it]) for it in names]
-    is_plain = all(type(it.down) is type(it.up) is nn.Linear and it.up.bias is None for it in terms)
+    is_plain = all(is_plain_linear(it.down) and is_plain_linear(it.up) and it.up.bias is None for it in terms)
     has_variant = any(name in module.lora_variant for name in names)
     return Adapted(module.base_layer, tuple(terms)) if is_plain and not has_variant else None
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..backends import registry
 from ..backends.base import Chain, Step
-from ..backends.kernels.observers import saving_is_hooked, unobserved
 
 __all__ = ["Chain", "Step", "chain_backend"]
 
@@ -18,7 +17,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def chain_backend(request: str | None, chain: Chain, tensors: Sequence[Any]) -> Any:
     """The backend whose `chain` method takes these inputs, or None. `request` is the backend that was asked for."""
     x = tensors[0]
-    if type(x) not in _PLAIN or not unobserved(x) or saving_is_hooked() or not x.numel():
+    if type(x) not in _PLAIN or not x.numel():
         return None
     device = x.device
     for it in tensors:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,25 @@ def linear_cross_entropy(
         divisor: By default the number of tokens that are not ignored.
         backend: The backend's name; None chooses one.
     """
+    hidden, weight, softcap = checked_head(hidden, weight, targets, softcap)
+    terms = [(x.to(hidden.dtype), w.to(hidden.dtype)) for x, w in low_rank]
+    if bias is not None:  # As one more product, wide enough for the matrix units.
+        column = torch.nn.functional.pad(bias.to(hidden.dtype)[..., None], (0, _BIAS_WIDTH - 1))
+        terms.append((hidden.new_ones(hidden.shape[0], _BIAS_WIDTH), column))
+    for x, w in terms:
+        if x.ndim != 2 or x.shape[0] != hidden.shape[0] or w.shape != (weight.shape[0], x.shape[1]):
+            raise ValueError(f"bias must be [V], and low_rank hold [N, R] with [V, R], for V = {weight.shape[0]}")
+
+    features = ("" if softcap is None else "softcap", "transformed" if is_transformed() else "")
+    width = operator.index(hidden.shape[1])
+    chosen = registry.select(("linear_cross_entropy", hidden.device, hidden.dtype, width, width), features, backend)
+    return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
+        hidden, weight, targets, terms, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
+    )
+
+
+def checked_head(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None) -> tuple[Tensor, Tensor, Any]:
+    """The hidden states and the weight as autocast has them, and the cap as a float."""
     check_tensor("hidden", hidden, FLOAT_DTYPES)
     device = hidden.device
     check_tensor("weight", weight, FLOAT_DTYPES, device)
@@ -52,20 +72,7 @@ def linear_cross_entropy(
         hidden, weight = (x if x.dtype == torch.float64 else x.to(narrow) for x in (hidden, weight))
     if weight.dtype != hidden.dtype:
         raise TypeError(f"weight must have the dtype of hidden, {hidden.dtype}, got {weight.dtype}")
-    terms = [(x.to(hidden.dtype), w.to(hidden.dtype)) for x, w in low_rank]
-    if bias is not None:  # As one more product, wide enough for the matrix units.
-        column = torch.nn.functional.pad(bias.to(hidden.dtype)[..., None], (0, _BIAS_WIDTH - 1))
-        terms.append((hidden.new_ones(hidden.shape[0], _BIAS_WIDTH), column))
-    for x, w in terms:
-        if x.ndim != 2 or x.shape[0] != hidden.shape[0] or w.shape != (weight.shape[0], x.shape[1]):
-            raise ValueError(f"bias must be [V], and low_rank hold [N, R] with [V, R], for V = {weight.shape[0]}")
-
-    features = ("" if softcap is None else "softcap", "transformed" if is_transformed() else "")
-    width = operator.index(hidden.shape[1])
-    chosen = registry.select(("linear_cross_entropy", device, hidden.dtype, width, width), features, backend)
-    return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
-        hidden, weight, targets, terms, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
-    )
+    return hidden, weight, softcap
 
 
 def _reference(

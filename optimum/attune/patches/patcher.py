@@ -19,18 +19,19 @@ REPLACED = "its forward is already replaced or wrapped"
 class Patcher:
     """What a patch is given. Each call of `patch` decides everything anew, and keeps the earlier options and counts."""
 
-    def __init__(self, root: nn.Module, options: Options) -> None:
+    def __init__(self, root: nn.Module, options: Options, defaults: dict[nn.Module, Options] | None = None) -> None:
         self.root = root
         self.modules = dict(root.named_modules())
         self.undo = ExitStack()  # for edits that are not to a module's own attributes
         self.asked = options
+        self._defaults = defaults or {}
         self._paths = {module: path for path, module in self.modules.items()}
         self.earlier_states = {module: state for module in self._paths if (state := state_of(module)) is not None}
         self._states: dict[nn.Module, State] = {}
         self._counters: dict[nn.Module, Counters] = {}
         self._entries: list[Entry] = []
 
-    def apply(self, patches: Iterable[Callable[["Patcher"], None]]) -> Report:
+    def apply(self, patches: Iterable[Callable[["Patcher"], None]], name: str | None = None) -> Report:
         """If a patch fails, the model is as it was."""
         with self.undo:
             for module in self._paths:
@@ -43,7 +44,7 @@ class Patcher:
                 _install(module, state, self.earlier_states.get(module))
             self._await_switches()
             self.undo.pop_all()
-        return Report.of(type(self.root).__name__, self._entries)
+        return Report.of(name or type(self.root).__name__, self._entries)
 
     def each(self, kind: type[_Module]) -> Iterator[_Module]:
         return (module for module in self._paths if isinstance(module, kind))
@@ -56,11 +57,10 @@ class Patcher:
             yield self.modules[path]
 
     def options(self, module: nn.Module) -> Options:
-        """Those of this call, over the earlier ones of the module, or of the nearest patched module around it."""
-        earlier = (
-            self.earlier_states[it].options for it in (module, *self.ancestors(module)) if it in self.earlier_states
-        )
-        return self.asked.over(next(earlier, Options()))
+        """Those of this call, over the earlier ones of the nearest patched module, over the caller's defaults."""
+        around = (module, *self.ancestors(module))
+        earlier = next((self.earlier_states[it].options for it in around if it in self.earlier_states), Options())
+        return self.asked.over(earlier).over(next(filter(None, map(self._defaults.get, around)), Options()))
 
     def earlier(self, module: nn.Module, name: str) -> Any:
         """The setting that an earlier call left."""
@@ -108,8 +108,8 @@ class Patcher:
         if not self.has_reported(patch):
             self.report(patch, self.root, False, reason)
 
-    def has_reported(self, patch: str) -> bool:
-        return any(entry.patch == patch for entry in self._entries)
+    def has_reported(self, patch: str, module: nn.Module | None = None) -> bool:
+        return any(it.patch == patch and (module is None or it.path == self._paths[module]) for it in self._entries)
 
     def _counters_for(self, module: nn.Module) -> Counters:
         models = [it for it in (module, *self.ancestors(module)) if isinstance(it, PreTrainedModel)]

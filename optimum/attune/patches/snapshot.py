@@ -32,6 +32,7 @@ class _Any:
 
 
 _STAND_INS = [_Any(kind) for kind in (Tensor, Method, State)]
+_ANYTHING = _Any(object)
 
 
 class Snapshot:
@@ -106,7 +107,8 @@ def _copy(container: Any) -> Any:
         return set(container)
     if isinstance(container, list):
         return list(map(_kept, container))
-    return {key: _kept(value) for key, value in container.items()}
+    # Trainers make a new checkpoint function around each pass of their reference model.
+    return {key: _ANYTHING if key == _compat.CHECKPOINT else _kept(value) for key, value in container.items()}
 
 
 def _kept(value: object) -> object:

@@ -23,6 +23,11 @@ class Batch:
     real: np.ndarray
     kept: np.ndarray  # the real tokens, and those padded ones that the result depends on
     positions: np.ndarray
+    ids: np.ndarray | None = None
+    selected: np.ndarray | None = None  # the values of its head's selector, such as the labels
+    # For each kept token, the kept token that is computed in its place, and for how many that is another.
+    sources: np.ndarray | None = None
+    repeats = 0
     # Where a document begins after another in the same row, as indices into the rows laid end to end.
     starts = np.empty(0, np.int64)
 
@@ -31,6 +36,7 @@ class Batch:
         self.plans: dict[Any, Any] | None = None  # of the layers, while nothing in the model can have been edited
         self.callers_mask: Tensor | None = None  # [B, T], where a model around the base has made `built_masks` of it
         self.built_masks: dict[str, Any] | None = None
+        self.sharing: Any = None  # With a `Sharing`, the layout below is that of the whole sequences.
         self.may_blind = True  # False if each sequence is known to begin with a real token
         self.sides: dict[str, np.ndarray] = {}  # the padding that could be skipped, by where it lies in its row
 

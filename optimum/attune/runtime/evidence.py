@@ -45,7 +45,7 @@ class Evidence:
         return None
 
     def watch(self, output: Tensor, sides: dict[str, np.ndarray], was_skipped: bool) -> None:
-        if output.requires_grad and (was_skipped or not (self.has_failed or self._read >= sides.keys())):
+        if sides and output.requires_grad and (was_skipped or not (self.has_failed or self._read >= sides.keys())):
             output.register_hook(functools.partial(self._note, sides, was_skipped))
 
     def _note(self, sides: dict[str, np.ndarray], was_skipped: bool, gradient: Tensor | None) -> None:

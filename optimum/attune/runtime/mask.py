@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..ops._attention import visible_keys
+from .sharing import Sharing
 
 
 def additive(mask: Tensor, dtype: torch.dtype, hidden: float = -math.inf) -> Tensor:
@@ -55,6 +56,7 @@ class Mask:
         self.bias = bias  # Any other pattern, in place of the fields above: 0 or -inf.
         # False if each query is known to see some key
         self.may_blind = may_blind and (key_mask is not None or bias is not None)
+        self.shared: tuple[Sharing, Mask] | None = None  # with the mask of the whole sequences, in place of the above
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
         self.plans: dict[Any, Any] | None = None  # its batch's
@@ -66,6 +68,10 @@ class Mask:
         batch, _, q_len, k_len = self.shape
         visible = visible_keys(q_len, self.key_count, self.causal, self.window, self.key_mask, None, self.device)
         visible = visible if self.bias is None else self.bias == 0
+        if self.shared is not None:
+            sharing, whole = self.shared
+            seen = (whole.as_tensor()[:, :, sharing.firsts] == 0).float()
+            visible = seen.new_zeros(self.shape).index_add_(3, sharing.sources, seen) > 0
         if self.cu_seqlens is not None:
             tokens = torch.arange(batch * q_len, device=self.device, dtype=self.cu_seqlens.dtype)
             document = torch.searchsorted(self.cu_seqlens, tokens, right=True).view(batch, 1, q_len, 1)
@@ -110,7 +116,7 @@ class Mask:
     def on(self, device: torch.device) -> "Mask":
         if device == self.device:
             return self
-        return Mask(
+        moved = Mask(
             self.shape,
             self.dtype,
             device,
@@ -123,6 +129,8 @@ class Mask:
             may_blind=self.may_blind,
             bias=None if self.bias is None else self.bias.to(device),
         )
+        moved.shared = self.shared and (self.shared[0].to(device), self.shared[1].on(device))
+        return moved
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe their arguments with hasattr, which must not build the tensor.

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..backends import devices
+from .sharing import Sharing
 
 
 def with_riders(kept: np.ndarray, device: torch.device, rider: int | None = None) -> tuple[np.ndarray, int]:
@@ -27,6 +28,7 @@ class Packing:
         self.batch = batch
         self.length = length
         self.returned = returned  # Any tokens after these only ride along.
+        self.shared: tuple[Sharing, Tensor] | None = None  # and the index of each token that is returned
 
     def fits(self, x: object) -> bool:
         """Whether it holds something for each token."""
@@ -39,9 +41,12 @@ class Packing:
     def unpack(self, x: Tensor) -> Tensor:
         """Skipped positions hold zeros."""
         rows = x.new_zeros(self.batch * self.length, *x.shape[2:])
-        index, x = self.index.to(x.device), x.squeeze(0)
-        if self.returned < len(x):
-            index, x = index[: self.returned], x[: self.returned]
+        index, returned = self.index, self.returned
+        if self.shared is not None:
+            x, index, returned = self.shared[0].to(x.device).spread(x), self.shared[1], len(self.shared[1])
+        index, x = index.to(x.device), x.squeeze(0)
+        if returned < len(x):
+            index, x = index[:returned], x[:returned]
         return rows.index_copy_(0, index, x).unflatten(0, (self.batch, self.length))
 
     def restore(self, x: Tensor) -> Tensor:

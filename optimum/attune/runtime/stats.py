@@ -10,7 +10,7 @@ from .._pickles import reduced, stored_as
 
 FORMAT_VERSION = 1
 SWITCHES = {"padding": "skip_padding", "layers": "fuse_layers", "loss": "fuse_loss", "decoding": "graph_decoding"}
-PATHS = ("attention", "documents", "experts", *SWITCHES)
+PATHS = ("attention", "documents", "prefixes", "experts", *SWITCHES)
 _PATIENCE = 3  # model calls that pass a requested path by before the user is told
 
 

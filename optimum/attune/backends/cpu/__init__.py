@@ -11,16 +11,16 @@ from torch import Tensor
 
 from ..base import Backend, Call, wrong_device
 from ..kernels.attention import attention_method
-from ..kernels.loss_chunks import ChunkedLoss
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
+from ..kernels.token_scores import ChunkedScores
 from . import fused, plan, step
 
 # With this few keys, copying the tiles' results together costs as much as the scores that they skip.
 FEW_KEYS = 128
 
 
-class CpuBackend(ChunkedLoss, Backend):
+class CpuBackend(ChunkedScores, Backend):
     name = "cpu"
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.gated")
@@ -30,7 +30,11 @@ class CpuBackend(ChunkedLoss, Backend):
 
     def reasons(self, call: Call) -> list[str]:
         reasons = wrong_device(call, "cpu") + transform_reasons(call)
-        return reasons if reasons or call.operation in ("attention", "linear_cross_entropy") else _numba_reasons()
+        return (
+            reasons
+            if reasons or call.operation in ("attention", "linear_cross_entropy", "token_log_probs")
+            else _numba_reasons()
+        )
 
     def priority(self, call: Call) -> int | None:
         return 50

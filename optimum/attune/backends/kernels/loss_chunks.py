@@ -22,7 +22,7 @@ FEW_LOGITS = 2**21
 # hidden states is at most twice the largest weight, so there is room for it.
 _FLOAT16_GAIN = 1024.0
 _ROW_MULTIPLE = 128
-_ALIGNMENT = 16  # of a row of logits, in elements
+ALIGNMENT = 16  # of a row of logits, in elements
 
 
 class Scoring(NamedTuple):
@@ -40,7 +40,7 @@ class ChunkedLoss:
 
     def __init__(self) -> None:
         super().__init__()
-        _owners[self.name] = self
+        owners[self.name] = self
 
     def linear_cross_entropy(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, terms: Sequence[tuple[Tensor, Tensor]], *,
@@ -85,8 +85,8 @@ class ChunkedLoss:
         return devices.reads_are_free(targets) and devices.can_read(targets)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> None:
-        """`total.addmm_`, where `total` is float32 beside half-precision factors."""
-        if left.dtype == torch.float16:  # Their product might overflow.
+        """`total.addmm_`, where `total` may be float32 beside half-precision factors."""
+        if left.dtype == torch.float16 != total.dtype:  # Their product might overflow.
             left, right = left.float(), right.float()
         if left.dtype == total.dtype:
             total.addmm_(left, right, beta=beta, alpha=alpha)
@@ -94,7 +94,7 @@ class ChunkedLoss:
             (total if beta else total.zero_()).add_(left @ right, alpha=alpha)
 
 
-_owners: dict[str, ChunkedLoss] = {}
+owners: dict[str, ChunkedLoss] = {}
 
 
 def _whole_is_cheaper(tokens: int, vocabulary: int, width: int) -> bool:
@@ -102,7 +102,11 @@ def _whole_is_cheaper(tokens: int, vocabulary: int, width: int) -> bool:
     return tokens * vocabulary <= FEW_LOGITS or 2 * tokens <= width
 
 
-def _round_up(size: int, multiple: int) -> int:
+def gain_for(dtype: torch.dtype) -> float:
+    return _FLOAT16_GAIN if dtype == torch.float16 else 1.0
+
+
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
@@ -137,11 +141,11 @@ def _in_chunks(
     losses = hidden.new_empty(tokens, dtype=gradients[1].dtype)
     if tokens == 0:
         return [losses.sum(), *(it.zero_() for it in gradients)]
-    gain = _FLOAT16_GAIN if hidden.dtype == torch.float16 else 1.0
+    gain = gain_for(hidden.dtype)
     scoring = Scoring(ignore_index, softcap, gain if any(wants) else None)
     chunks = -(-tokens // backend.rows_per_chunk(vocabulary))
-    rows = min(tokens, _round_up(-(-tokens // chunks), _ROW_MULTIPLE))  # Even sizes leave no thin last chunk.
-    scratch = hidden.new_empty(rows, _round_up(vocabulary, _ALIGNMENT))
+    rows = min(tokens, round_up(-(-tokens // chunks), _ROW_MULTIPLE))  # Even sizes leave no thin last chunk.
+    scratch = hidden.new_empty(rows, round_up(vocabulary, ALIGNMENT))
     for start in range(0, tokens, rows):
         chunk = slice(start, start + rows)
         logits = scratch[: min(rows, tokens - start), :vocabulary]
@@ -171,7 +175,7 @@ _summed_loss = torch.ops.attune.linear_cross_entropy.default
 def _forward(
     name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool]
 ) -> list[Tensor]:
-    backend, options, weight = _owners[name], (ignore_index, softcap, wants), factors[1]
+    backend, options, weight = owners[name], (ignore_index, softcap, wants), factors[1]
     rows = _scored_rows(targets, ignore_index, len(weight)) if backend.read_pays(targets, weight) else None
     with DisableAutocast():
         if rows is None:

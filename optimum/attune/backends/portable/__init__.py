@@ -7,9 +7,9 @@ from torch import Tensor
 from ..._compat import DisableAutocast
 from ..base import Backend, Call
 from ..kernels.attention import AttentionProblem, attention_method
-from ..kernels.loss_chunks import ChunkedLoss
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
+from ..kernels.token_scores import ChunkedScores
 from .attention import TiledAttention
 from .recurrences import StripKernels, gsa, wkv4, wkv6
 from .tiles import Tile, Visibility, size, whole
@@ -41,7 +41,7 @@ class _AttentionInStrips:
             return attention.backward(_strips(attention.visibility), out, d_out, needs_d_bias)
 
 
-class PortableBackend(ChunkedLoss, Backend):
+class PortableBackend(ChunkedScores, Backend):
     name = "portable"
     attention = attention_method(name, _AttentionInStrips())
     wkv4 = recurrence_method(name, "wkv4", StripKernels(wkv4))

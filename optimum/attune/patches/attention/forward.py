@@ -39,6 +39,8 @@ def attention_forward(
         mask, packing = attention_mask
         query, key, value = (packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
         return packing.pack(attention_forward(module, query, key, value, mask, **options)[0]), None
+    if type(attention_mask) is Mask and attention_mask.shared is not None:
+        return _attend_whole_sequences(module, query, key, value, attention_mask, options)
     state: Any = getattr(module, STATE, None)
     stock = None if state is None else state.settings.get(STOCK)
     is_patched = stock is not None
@@ -61,7 +63,7 @@ def attention_forward(
     is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
     has_bias = options.get("position_bias") is not None
     # Keys are hidden from sdpa with a finite number too, by a mask that a model makes and wherever there is a bias.
-    is_finite = stock == "eager" or has_bias or isinstance(mask, Tensor)
+    is_finite = stock == "eager" or has_bias or (isinstance(mask, Tensor) and options.get("indices") is None)
     blind = _blind_queries(mask, query, options) if is_ours and is_finite else None
     if blind is not None and torch.is_grad_enabled() and has_bias and stock == "eager":
         is_ours = False
@@ -80,6 +82,19 @@ def attention_forward(
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
         out = as_eager_fills(out, q, k, v, blind, options.get("scaling") or query.shape[-1] ** -0.5)
     return out, None
+
+
+def _attend_whole_sequences(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """The inputs hold a shared prefix once. Each sequence gets a copy of it, and the first one's result counts."""
+    if mask.may_be_edited() or options.get("position_bias") is not None or options.get("indices") is not None:
+        return attention_forward(module, query, key, value, mask.as_tensor(), **options)
+    sharing, whole = mask.on(query.device).shared  # type: ignore[misc]
+    q = query.transpose(1, 2).index_select(1, sharing.sources)  # Only one copy of a query gets a gradient.
+    k, v = (sharing.spread(x.transpose(1, 2)) for x in (key, value))
+    out = attention_forward(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), whole, **options)[0]
+    return sharing.distinct(out), None
 
 
 def _blind_queries(mask: Tensor | Mask | None, query: Tensor, options: dict[str, Any]) -> Tensor | None:

@@ -67,7 +67,9 @@ def _needs_tensor(config_class: type) -> bool:
 def _from_batch(
     rule: Rule, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, batch: Batch
 ) -> Mask | None:
-    window = rule.window()
+    window, outer = rule.window(), shape
+    if batch.sharing is not None:
+        shape = (1, 1, *[len(batch.sharing.sources)] * 2)
     if window is not None and not torch.compiler.is_compiling() and window >= batch.longest:
         window = None
     key_mask, cu_seqlens = batch.key_mask, batch.cu_seqlens
@@ -85,6 +87,9 @@ def _from_batch(
         yields_to_layer=rule.causal and window is None and key_mask is None and cu_seqlens is None,
         may_blind=batch.may_blind or window is not None,
     )
+    if batch.sharing is not None:
+        whole, mask = mask, Mask(outer, dtype, batch.device, key_count=outer[3])
+        mask.shared = batch.sharing, whole
     mask.plans = batch.plans
     return mask.on(device)
 

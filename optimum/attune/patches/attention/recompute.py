@@ -8,6 +8,7 @@ from torch import nn
 from ... import _compat
 from ...backends.registry import requested_name
 from ...runtime.mask import Mask
+from ..foreign import calls_are_intercepted
 
 
 class Request(NamedTuple):
@@ -16,6 +17,9 @@ class Request(NamedTuple):
     backend: str | None
     weights: bool
     is_replay: bool
+    is_watched: (
+        bool  # A torch mode is open. It must see each operation, and a recomputation must save the same tensors.
+    )
 
 
 # A mask belongs to one forward pass, so it tells several passes apart. Without one, the module's last pass counts.
@@ -33,7 +37,8 @@ def request_for(module: nn.Module, mask: object) -> Request:
         earlier = mask.request if isinstance(mask, Mask) else None
         if (earlier := earlier or _last_requests.get(module)) is not None:
             return earlier._replace(is_replay=True)
-    request = _last_requests[module] = Request(requested_name(), weights_are_collected(), is_replay=False)
+    is_watched = bool(_compat.len_torch_dispatch_stack()) or calls_are_intercepted()
+    request = _last_requests[module] = Request(requested_name(), weights_are_collected(), False, is_watched)
     if isinstance(mask, Mask):
         mask.request = request
     return request

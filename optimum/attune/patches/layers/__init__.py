@@ -64,7 +64,7 @@ def _fused_parts(module: nn.Module) -> frozenset[str]:
     )
     labels: frozenset[str] = frozenset()
     for width in _table_widths(module) if TABLES in names else [0]:
-        program = lower(module, [Tensor, *(width if it == TABLES else Tensor for it in names)], names, True, False)
+        program = lower(module, [Tensor, *(width if it == TABLES else Tensor for it in names)], names)
         if _ROTARY in (labels := labels if program is None else program.labels):
             break
     pays = isinstance(module, GradientCheckpointingLayer) or _ROTARY in labels or "gated activation" in labels

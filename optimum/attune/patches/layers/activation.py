@@ -1,6 +1,5 @@
 """Activations that equal one of `ops.glu`'s, alone or as a gate, and the linear layer that follows them."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -84,17 +83,12 @@ def emit_product(builder: Builder, first: int, second: int) -> int:
     return builder.emit(_product, (first, second))
 
 
-def emit_linear(builder: Builder, linear: nn.Module, x: int) -> int:
-    """After an activation it takes that in, so that its input need not be kept for the backward pass."""
+def emit_with_linear(builder: Builder, linear: nn.Module, x: int) -> int | None:
+    """If `x` is an activation's result, both as one instruction, so that `x` need not be kept for the backward pass."""
     maker = builder.maker(x)
     if maker is not None and type(before := maker.function) is _Activation and before.down is None:
         return replace(before, down=linear).emit(builder, *maker.inputs)
-    parameters = [builder.parameter(linear, name) for name in ("weight", "bias")]
-    return builder.emit(functools.partial(_linear, linear), [x], ("linear", parameters))
-
-
-def _linear(linear: nn.Module, fusing: Fusing | None, x: Tensor) -> Tensor:
-    return linear.forward(x)
+    return None
 
 
 def _product(fusing: Fusing | None, first: Tensor, second: Tensor) -> Tensor:

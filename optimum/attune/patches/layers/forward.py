@@ -42,7 +42,8 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     # A checkpointed layer must save the same tensors when it runs again, after a `use_backend` block has closed.
     request = request_for(module, mask) if module.training or torch.is_grad_enabled() else None
     name = state.options.backend or (requested_name() if request is None else request.backend)
-    fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name)
+    chains = request is not None and not request.is_watched and torch.is_grad_enabled()
+    fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name, chains)
     if not fusing and not kwargs:
         return forward(module, *args)  # A norm or an MLP has nothing to gain.
 
@@ -53,11 +54,12 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         if plans is not None:
             plans[module] = plan
     arguments = (*args, *kwargs.values())
+    checkpoints = module.training and getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled()
     if type(plan) is dict:
         spied = weights_are_collected() if request is None else request.weights
         call = tuple([_kind(it, x) if type(it) is tuple else type(it) for it in arguments]), tuple(kwargs)
-        if (key := (*call, fusing is not None, spied, x.ndim)) not in plan:
-            plan[key] = lower(module, *key[:4]) if x.ndim == 3 or len(arguments) == 1 else None
+        if (key := (*call, fusing is not None, spied, checkpoints, x.ndim)) not in plan:
+            plan[key] = lower(module, *key[:5]) if x.ndim == 3 or len(arguments) == 1 else None
         plan = plan[key]
     elif len(arguments) != 1:
         plan = None
@@ -73,8 +75,6 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         return forward(module, *args, **kwargs)
     if type(plan) is NormPlan:
         return plan.run(module, fusing, x)
-
-    checkpoints = module.training and getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled()
     if not checkpoints or not _compat.checkpoints_in_forward(type(module)):
         return plan.run(module, fusing, arguments)
     # A recomputation would write into a cache a second time.
@@ -83,7 +83,9 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _run(program: Program, layer: Any, fusing: Fusing | None, others: list[Any], *args: Any) -> Any:
-    return program.run(layer, fusing, (*args, *others))
+    return program.run(
+        layer, fusing if fusing is None or torch.is_grad_enabled() else Fusing(fusing.request), (*args, *others)
+    )
 
 
 def _kind(pair: tuple[Any, ...], x: Tensor) -> Any:

@@ -11,32 +11,33 @@ from ..._pickles import name_of
 from ...families import family_of
 from ..foreign import COLLECTING, has_hooks, is_library_code
 from ..state import state_of
-from . import activation, norm
+from . import activation, linear, norm
 from .attention import emit_attention
 from .attention_probe import plan_attention
 from .parts import Fusing, may_replace
 from .program import Builder, Program
-from .projection import is_plain_linear
+from .projection import Adapted, adapted, is_plain_linear
 from .wiring import Value, wiring_of
 
 _SAME_NUMBERS = ("fused", "gelu")  # Other wrappers of ours must run.
 
 
 def lower(
-    module: nn.Module, kinds: Sequence[Any], keywords: tuple[str, ...], fuses: bool, spied: bool
-) -> Program | None:
+    module: nn.Module, kinds: Sequence[Any], keywords: tuple[str, ...], fuses: bool = True, spied: bool = False,
+    is_checkpointed: bool = False,
+) -> Program | None:  # fmt: skip
     """The program for arguments of these `kinds`, the last of them under `keywords`; None if there is none.
 
     With `spied`, transformers' hooks are collecting attention weights.
     """
-    lowering = _Lowering(Builder(kinds), fuses, spied)
+    lowering = _Lowering(Builder(kinds), fuses, spied, is_checkpointed)
     result = lowering.inline(module, list(range(1, len(kinds) + 1)), keywords, register=0)
-    return None if result is None else lowering.builder.finish(result)
+    return None if result is None else lowering.builder.finish(result, is_checkpointed)
 
 
 class _Lowering:
-    def __init__(self, builder: Builder, fuses: bool, spied: bool) -> None:
-        self.builder, self.fuses, self.spied = builder, fuses, spied
+    def __init__(self, builder: Builder, fuses: bool, spied: bool, is_checkpointed: bool) -> None:
+        self.builder, self.fuses, self.spied, self.is_checkpointed = builder, fuses, spied, is_checkpointed
 
     def call(self, module: Any, arguments: list[int], keywords: tuple[str, ...] = ()) -> Any:
         """The result's register, or a tuple of them."""
@@ -95,10 +96,22 @@ class _Lowering:
         if kind is nn.Dropout and not module.inplace and is_library_code(nn.functional.dropout):
             return self._dropout(x, module.p) if module.training and module.p else x
         if is_plain_linear(module):
-            return activation.emit_linear(builder, module, x)
+            return linear.emit_linear(builder, module, x, takes_activation=not self.is_checkpointed)
+        if self.fuses and (found := adapted(module)) is not None:
+            return self._adapted(found, x)
         if (plan := norm.plan_norm(module)) is not None:
             return norm.emit_norm(builder, plan, module, x)
         return activation.emit_activation(builder, module, x)
+
+    def _adapted(self, found: Adapted, x: int) -> int | None:
+        """A quantised base is called as it is. A plain one adds its product to the adapter's."""
+        builder, (base, adapters) = self.builder, found
+        if len(adapters) != 1:
+            return None if adapters else self.call(base, [x])
+        update = linear.emit_low_rank(builder, adapters[0], self.call(adapters[0].dropout, [x]))
+        if is_plain_linear(base):
+            return linear.emit_linear(builder, base, x, update)
+        return builder.emit(linear.add_update, [self.call(base, [x]), update], ("update", ()))
 
     def _dropout(self, x: int, p: float) -> int:
         step = ("dropout", (), p) if p < 1 else None

@@ -11,6 +11,7 @@ class Fusing(NamedTuple):
     """A call for which some backend has fused operations. Without one, plans are given None, and run plain torch."""
 
     request: str | None  # the backend that was asked for
+    chains: bool = False  # Runs of steps may be one autograd node each.
 
 
 def may_replace(module: nn.Module) -> bool:

@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from ...ops._chain import Chain, Step, chain_backend
-from ..foreign import calls_are_intercepted
 from .parts import Fusing, parameter
 
 
@@ -41,7 +39,7 @@ class Program(NamedTuple):
 
     def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         values = [module, *arguments, *self.rest]
-        chains = fusing is not None and torch.is_grad_enabled() and not calls_are_intercepted()
+        chains = fusing is not None and fusing.chains
         for segment in self.segments:
             if chains and segment.chain is not None and _ran_as_node(segment, values, fusing):  # type: ignore[arg-type]
                 continue
@@ -116,7 +114,7 @@ class Builder:
     def current(self, register: int) -> int:
         return self._renamed.get(register, register)
 
-    def finish(self, result: int | tuple[int, ...]) -> Program:
+    def finish(self, result: int | tuple[int, ...], is_checkpointed: bool = False) -> Program:
         result = self.current(result) if isinstance(result, int) else tuple(map(self.current, result))
         results = {result} if isinstance(result, int) else set(result)
         live, kept = set(results), []
@@ -124,6 +122,13 @@ class Builder:
             if not it.is_pure or not live.isdisjoint(it.outputs):
                 kept.append((it, tuple({*it.inputs, *it.outputs} - live)))
                 live.update(it.inputs)
+        if is_checkpointed:
+            # A recomputation stops at the last saved tensor. torch saves before a product, and a chain after it.
+            tail = len(
+                list(itertools.takewhile(lambda pair: pair[0].step and pair[0].step.kind in ("add", "scale"), kept))
+            )
+            if tail < len(kept) and (last := kept[tail][0].step) is not None and last.kind == "linear":
+                kept[: tail + 1] = [(it._replace(step=None), spent) for it, spent in kept[: tail + 1]]
         kept.reverse()
         groups = [list(group) for _, group in itertools.groupby(kept, lambda pair: pair[0].step is None)]
         segments = tuple(

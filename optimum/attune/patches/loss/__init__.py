@@ -13,6 +13,8 @@ def fuse_loss(patcher: Patcher) -> None:
     for model in patcher.each(PreTrainedModel):
         if (path := head_path(model)) is None or any(HEAD in patcher.settings(it) for it in patcher.ancestors(model)):
             continue
+        if patcher.has_reported("loss", model):  # An integration scores its tokens.
+            continue
         options = patcher.options(model)
         reason = class_reason(model) or (None if patcher.can_wrap(model) else REPLACED)
         if options.fuse_loss and patcher.can_wrap(model):

@@ -18,6 +18,7 @@ from .reasons import HEAD, call_reason, reason_now
 from .sharded_head import inside_hooks, is_sharded_linear
 
 _HEAD_IS_RUNNING = "loss"
+LOSS_ONLY = "loss only"  # in a model's caches, while its caller is known to want no logits
 
 
 def loss_backend(name: str | None) -> str | None:
@@ -32,8 +33,9 @@ def _has_loss(name: str) -> bool:
 
 @stored_as("loss")
 def loss_forward(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In evaluation the logits are kept, since `Trainer` computes its metrics from them."""
-    if not model.training or (given := by_name(model, args, kwargs)) is None:
+    """In evaluation the logits are usually kept, since `Trainer` computes its metrics from them."""
+    is_wanted = model.training or LOSS_ONLY in getattr(model, STATE).caches
+    if not is_wanted or (given := by_name(model, args, kwargs)) is None:
         return forward(model, *args, **kwargs)
     state, is_counted = getattr(model, STATE), not torch.compiler.is_compiling()
     if is_counted and (base_state := vars(model.base_model).get(STATE)) is not None:

@@ -102,10 +102,6 @@ class _Checkpoint:
     def __call__(self, function: Callable[..., Any], /, *args: Tensor, **kwargs: Any) -> Any:
         return self.checkpoint(functools.partial(_run_with, self.packing, function), *args, **kwargs)
 
-    def __eq__(self, other: object) -> bool:
-        """To a snapshot of the layer, nothing has changed."""
-        return getattr(other, "checkpoint", other) is self.checkpoint
-
 
 @contextlib.contextmanager
 def _checkpoints_keeping(packing: Packing, base: nn.Module) -> Iterator[None]:

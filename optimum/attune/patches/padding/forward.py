@@ -15,6 +15,7 @@ from ..calls import by_name, has_axes, is_one_token, passed_cache, whole_sequenc
 from ..state import STATE, State, Wrapper
 from . import reasons
 from .packed import run_packed
+from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
 
 
@@ -46,22 +47,27 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     evidence = evidence_of(state)
     foreign, plans = reasons.examined(base)  # Before the read, while the device is still busy.
     batch.plans = None if foreign else plans
-    read(base, state, inputs, tokens, mask, batch)
+    shares = not foreign and may_share(base, state, inputs, batch, plans)
+    read(base, state, inputs, tokens, mask, batch, tokens if shares else None)
     if batch.positions is not None and stock_splits(base, inputs) and _has_other_jumps(batch):
         state.counters.skipped("padding", reasons.NO_PADDING)
         return forward(base, *args, **kwargs)
     if len(batch.starts):
         state.counters.took("documents")
-    if batch.real.all():
+    if shares:
+        find_prefixes(base, state, batch)
+    if not (is_padded := not batch.real.all()):
         state.counters.skipped("padding", reasons.NO_PADDING)
         mask = None
-    elif (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:
-        batch.sides = sides_of(~batch.kept, batch.real)
-        if (reason := reasons.reader_reason(base, state, inputs, batch, evidence)) is None:
-            state.counters.took("padding")
+    if is_padded or batch.repeats:
+        if (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:
+            batch.sides = sides_of(~batch.kept, batch.real)
+            reason = reasons.reader_reason(base, state, inputs, batch, evidence) if batch.sides else None
+        for path, is_offered in (("padding", is_padded), ("prefixes", batch.repeats)):
+            if is_offered:
+                state.counters.took(path) if reason is None else count_miss(state, reason, inputs, path)
+        if reason is None:
             return run_packed(forward, base, inputs, batch, evidence)
-    if reason:
-        count_miss(state, reason, inputs)
     if batch.built_masks is not None or (family_of(base).positions == "real tokens" and not len(batch.starts)):
         outputs = forward(base, *args, **kwargs)
     else:

@@ -11,6 +11,7 @@ from ...runtime.batch import Batch, boundaries, on_device
 from ...runtime.evidence import Evidence
 from ...runtime.mask import Mask
 from ...runtime.packing import Packing, PaddedMask, UnpackingCache, with_riders
+from ...runtime.sharing import Sharing
 from ..calls import has_axes, parameters_of
 from ..state import Wrapper
 
@@ -24,15 +25,28 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
         inputs["inputs_embeds"] = base.get_input_embeddings()(inputs.pop("input_ids"))
     name = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
     device = inputs[name].device
-    numbers = _default_positions(family, batch.real) if batch.positions is None else batch.positions.ravel()
-    needs_last = follows_last_position(base.config) and numbers[batch.kept.ravel()].max() < numbers.max()
-    index, count = with_riders(batch.kept, device, int(numbers.argmax()) if needs_last else None)
-    bounds = np.append(np.searchsorted(index[:count], batch.bounds()), len(index))  # Riders are a sequence apart.
-    is_key = batch.real.ravel()[index] | (np.arange(len(index)) >= count)
-    table = on_device(np.stack([index, numbers[index], is_key]).astype(np.int64), device)
+    numbers, kept = position_numbers(family, batch), np.flatnonzero(batch.kept)
+    needs_last = follows_last_position(base.config) and numbers[kept].max() < numbers.max()
+    firsts = np.arange(len(kept)) if batch.sources is None else np.unique(batch.sources)
+    distinct = np.zeros(rows * length, bool)
+    distinct[kept[firsts]] = True
+    index, count = with_riders(distinct, device, int(numbers.argmax()) if needs_last else None)
+    riders = np.arange(len(index) - count)
+    bounds = np.append(np.searchsorted(kept, batch.bounds()), len(kept) + len(riders))  # Riders are a sequence apart.
+    is_key = np.append(batch.real.ravel()[kept], np.ones(len(riders), bool))
+    table = on_device(np.stack([index, numbers[index]]).astype(np.int64), device)
     packing = Packing(table[0], rows, length, count)
+    if batch.sources is not None:
+        parts = (
+            np.append(np.searchsorted(firsts, batch.sources), count + riders),
+            np.append(firsts, len(kept) + riders),
+            kept,
+        )
+        *both, places = on_device(np.concatenate(parts), device).split([len(it) for it in parts])
+        batch.sharing = Sharing(*both)
+        packing.shared = batch.sharing, places
 
-    del inputs["attention_mask"]
+    inputs.pop("attention_mask", None)
     inputs.pop("position_ids", None)
     inputs |= {key: packing.pack(x) for key, x in inputs.items() if packing.fits(x)}
     inputs["position_ids"] = table[1:2]
@@ -40,7 +54,7 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
         inputs["position_ids"] = packing.pack(given.permute(1, 2, 0)).permute(2, 0, 1)
     elif given is None and family.positions == "after the padding id":
         inputs["position_ids"] = _after_padding_id(base.config.pad_token_id, ids, table[1:2], packing)
-    key_mask = None if is_key.all() else table[2:].bool()
+    key_mask = None if is_key.all() else on_device(is_key[None], device)
     inputs["attention_mask"] = batch.laid_out(inputs[name], key_mask, boundaries(bounds, device), longest=length)
     if batch.built_masks is not None and not all(map(_is_plain, batch.built_masks.values())):
         inputs["attention_mask"] = {kind: PaddedMask(mask, packing) for kind, mask in batch.built_masks.items()}
@@ -90,7 +104,11 @@ def _is_plain(mask: object) -> bool:
     return type(mask) is Mask and mask.causal and not mask.may_be_edited()
 
 
-def _default_positions(family: Family, real: np.ndarray) -> np.ndarray:
+def position_numbers(family: Family, batch: Batch) -> np.ndarray:
+    """Those of the rows laid end to end, as given, or as the model would count them."""
+    if batch.positions is not None:
+        return batch.positions.ravel()
+    real = batch.real
     if family.positions == "real tokens":
         return (real.cumsum(1) * real - 1).ravel()
     return np.tile(np.arange(real.shape[1]), len(real))

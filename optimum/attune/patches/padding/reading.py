@@ -28,22 +28,38 @@ def unbuild_masks(inputs: dict[str, Any], batch: Batch) -> None:
         inputs["attention_mask"], batch.built_masks = batch.callers_mask, built
 
 
-def read(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, mask: Tensor | None, batch: Batch) -> None:
+def read(
+    base: Any,
+    state: State,
+    inputs: dict[str, Any],
+    tokens: Tensor,
+    mask: Tensor | None,
+    batch: Batch,
+    ids: Tensor | None = None,
+) -> None:
     """Fill `batch` in."""
     shape, positions, head = (len(tokens), tokens.shape[1]), inputs.get("position_ids"), batch.head
     positions = None if has_axes(positions) else positions
-    selector = head.selector() if head is not None and mask is not None else None
+    selector = head.selector() if head is not None and (mask is not None or ids is not None) else None
     if selector is not None and not (is_table(selector, *shape) and selector.shape == shape):
         head, selector = head._replace(reads=Reads.EVERYTHING), None
     evidence = evidence_of(state)
     passes = evidence.take_pending()
-    tensors = [mask, None if positions is None else positions.expand(shape), selector, *(it.largest for it in passes)]
-    real, batch.positions, selected, *gradients = read_together(tensors)
+    tensors = [
+        mask,
+        None if positions is None else positions.expand(shape),
+        selector,
+        ids,
+        *(it.largest for it in passes),
+    ]
+    real, batch.positions, batch.selected, batch.ids, *gradients = read_together(tensors)
     evidence.judge(passes, gradients)
 
     batch.real = np.ones(shape, bool) if real is None else real.astype(bool)
     batch.may_blind = not batch.real[:, 0].all()
-    batch.kept = batch.real.copy() if head is None or mask is None else batch.real | head.positions(shape, selected)
+    batch.kept = (
+        batch.real.copy() if head is None or mask is None else batch.real | head.positions(shape, batch.selected)
+    )
     if head is None and SHIFTS in state.caches:  # It has not passed its keywords on, and so not its labels.
         batch.kept[:, :-1] |= batch.real[:, 1:]
     is_unknown_encoder = head is None and not is_causal(base.config) and not getattr(base.config, "is_decoder", False)
@@ -53,10 +69,10 @@ def read(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, mask: 
         batch.starts = starts_of(restarts(batch.real, batch.positions))
 
 
-def count_miss(state: State, reason: str, inputs: dict[str, Any]) -> None:
+def count_miss(state: State, reason: str, inputs: dict[str, Any], path: str = "padding") -> None:
     if not torch.compiler.is_compiling():
         has_mask = inputs.get("attention_mask") is not None and passed_cache(inputs) is None
-        (state.counters.missed if has_mask else state.counters.skipped)("padding", reason)
+        (state.counters.missed if has_mask else state.counters.skipped)(path, reason)
 
 
 def marks_documents(base: Any, state: State, inputs: dict[str, Any]) -> bool:

@@ -23,6 +23,7 @@ from ..state import State
 from .packed import follows_last_position, is_checkpointed, makes_cache
 
 STATIC = "shapes must stay static"
+ANY_SIZE = "any size"  # the setting of a model that skips padding in tiny batches too
 NO_PADDING = "the batch has no padding"
 OFF = "skip_padding is off"
 _FOREIGN, _NO_GAIN = "its forward is not transformers' own", "there is too little padding to gain from"
@@ -70,23 +71,24 @@ def idle_reason(base: Any, state: State, mask: Tensor) -> str | None:
         return OFF
     if torch.compiler.is_compiling():
         return STATIC
-    return None if state.options.skip_padding or _pays(base.config, mask, mask.numel() - 1) else _NO_GAIN
+    return None if state.options.skip_padding or _pays(base, state, mask, mask.numel() - 1) else _NO_GAIN
 
 
-def _pays(config: Any, tokens: Tensor, skipped: int) -> bool:
+def _pays(base: Any, state: State, tokens: Tensor, skipped: int) -> bool:
     rows, length = tokens.shape[:2]
-    return skipped >= rows * length * _LEAST_SHARE and skipped * config.hidden_size**2 >= devices.packing_cost(tokens)
+    cost = 0 if ANY_SIZE in state.settings else devices.packing_cost(tokens)
+    return skipped >= rows * length * _LEAST_SHARE and skipped * base.config.hidden_size**2 >= cost
 
 
 def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch) -> str | None:
     """Why the call needs its padding, or would gain nothing without it."""
     real, kept, wanted = batch.real, batch.kept, state.options.skip_padding
-    skipped = kept.size - int(np.count_nonzero(kept))
+    skipped = kept.size - int(np.count_nonzero(kept)) + batch.repeats
     if wanted is False:
         return OFF
     if np.count_nonzero(kept & ~real) > len(real) or not skipped or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
-    if not wanted and not _pays(base.config, tokens, skipped):
+    if not wanted and not _pays(base, state, tokens, skipped):
         return _NO_GAIN
     if not devices.skips_padding(tokens.device):
         return STATIC
@@ -115,11 +117,15 @@ def packing_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tens
         return "a sliding window counts the padding inside a row"
     if has_axes(inputs.get("position_ids")) and follows_last_position(config):
         return "its rotary frequencies follow the padded length"
-    if family_of(base).needs_ids and has_hooks(base.get_input_embeddings(), (*PASSIVE, *_FOR_CHECKPOINTS)):
+    if family_of(base).needs_ids and has_embedding_hooks(base):
         return "its token embedding has a hook"
     if not _takes_packed_rows(base, state, tokens):
         return "the backend that was asked for takes no packed rows"
     return None
+
+
+def has_embedding_hooks(base: Any) -> bool:
+    return any(has_hooks(it, (*PASSIVE, *_FOR_CHECKPOINTS)) for it in base.get_input_embeddings().modules())
 
 
 def _window(config: Any, length: int) -> int:

@@ -22,7 +22,7 @@ class _Chain(Function):
     def forward(ctx: Any, chain: Chain, *tensors: Any) -> tuple[Tensor, ...]:
         values = dict(zip(chain.inputs, tensors, strict=True))
         wanted = {it for it, is_wanted in zip(chain.inputs, ctx.needs_input_grad[1:], strict=True) if is_wanted}
-        run, saved, ends = ForwardPass(launchers(), tensors[0].device.type, wanted), [], []
+        run, saved, ends = ForwardPass(chain, values, wanted), [], []
         for step in chain.steps:
             results, kept = FORWARD[step.kind](run, step, *[values[it] for it in step.inputs])
             values.update(zip(step.outputs, results, strict=True))

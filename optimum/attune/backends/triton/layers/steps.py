@@ -7,17 +7,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...base import Step
-from .operations import Kernels
+from .... import _compat
+from ...base import Chain, Step
+from ...kernels.observers import unobserved
+from .operations import OPERATIONS, Kernels, launchers
 from .results import promoted
 
 
 class ForwardPass:
-    def __init__(self, kernels: Kernels, device_type: str, wanted: set[int]) -> None:
-        self.kernels = kernels
+    def __init__(self, chain: Chain, values: dict[int, Any], wanted: set[int]) -> None:
+        x = values[chain.inputs[0]]
+        self.kernels = launchers() if unobserved(x) else OPERATIONS
+        self.given = chain.inputs
         self.wanted = wanted  # the registers that get a gradient
-        self.autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        self.autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
         self._cast: dict[int, Tensor] = {}
+        self._adapters = {it: values[it] for step in chain.steps if step.kind == "low_rank" for it in step.inputs[1:]}
+
+    def adapter(self, register: int, dtype: torch.dtype) -> Tensor:
+        """Its weight in that dtype. All of a chain's are cast in one launch."""
+        if self._adapters[register].dtype is not dtype:
+            weights = list(self._adapters.values())
+            copies = [torch.empty_like(it, dtype=dtype) for it in weights]
+            _compat.foreach_copy(copies, weights)
+            self._adapters = dict(zip(self._adapters, copies, strict=True))
+        return self._adapters[register]
 
     def narrowed(self, register: int, x: Any) -> Any:
         """As autocast hands it to a product. Queries, keys and values share one copy of their input."""
@@ -67,15 +81,51 @@ def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
 
 
 def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
-    x, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
-    return (linear(x, weight, bias),), (x if step.inputs[1] in run.wanted else None, weight)
+    x, update, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
+    kept = x if step.inputs[2] in run.wanted else None, weight
+    if update is None:
+        return (linear(x, weight, bias),), kept
+    out = update.clone() if step.inputs[1] in run.given else update
+    out.view(-1, out.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]), weight.t())
+    return (out if bias is None else out.add_(bias),), kept
 
 
 def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | None, weight: Tensor) -> None:
     d_out = _as_rows(d_outputs[0], weight)
-    run.add_parameters(*step.inputs[1:], d_out, x)  # type: ignore[call-arg,arg-type]
+    run.add_parameters(step.inputs[2], step.inputs[3], d_out, x)
+    run.add(step.inputs[1], d_outputs[0])
     if step.inputs[0] in run.wanted:
         run.add_product(step.inputs[0], d_out, weight)
+
+
+def _low_rank(run: ForwardPass, step: Step, x: Tensor, *weights: Tensor) -> Any:
+    x = run.narrowed(step.inputs[0], x)
+    rows, down, up = (
+        x.reshape(-1, x.shape[-1]),
+        run.adapter(step.inputs[1], x.dtype),
+        run.adapter(step.inputs[2], x.dtype),
+    )
+    low = _scaled_product(rows, down.t(), step.options[0])
+    return (low.mm(up.t()).view(*x.shape[:-1], -1),), (rows, low, down, up)
+
+
+def _low_rank_backward(
+    run: BackwardPass, step: Step, d_outputs: Any, x: Tensor, low: Tensor, down: Tensor, up: Tensor
+) -> None:
+    d_out = _as_rows(d_outputs[0], up)
+    d_low = _scaled_product(d_out, up, step.options[0])
+    for register, left, right in ((step.inputs[1], d_low, x), (step.inputs[2], d_out, low)):
+        if register in run.wanted:  # Adapters are float32, and so is the product before it is rounded.
+            widens = left.is_cuda and left.dtype is not torch.float32
+            run.add(register, torch.mm(left.t(), right, out_dtype=torch.float32) if widens else left.t().mm(right))
+    if step.inputs[0] in run.wanted:
+        run.add_product(step.inputs[0], d_low, down)
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    if scale == 1.0:
+        return left.mm(right)
+    return left.new_empty(left.shape[0], right.shape[1]).addmm_(left, right, beta=0.0, alpha=scale)
 
 
 def _norm(run: ForwardPass, step: Step, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Any) -> Any:
@@ -170,6 +220,8 @@ def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
 
 FORWARD: dict[str, Any] = {
     "linear": _linear,
+    "low_rank": _low_rank,
+    "update": lambda run, step, result, update: ((result + update.to(result.dtype),), ()),
     "norm": _norm,
     "glu": _glu,
     "rotary": _rotary,
@@ -183,6 +235,8 @@ FORWARD: dict[str, Any] = {
 }
 BACKWARD: dict[str, Callable[..., None]] = {
     "linear": _linear_backward,
+    "low_rank": _low_rank_backward,
+    "update": _add_backward,
     "norm": _norm_backward,
     "glu": _glu_backward,
     "rotary": _rotary_backward,

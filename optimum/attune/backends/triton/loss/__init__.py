@@ -4,17 +4,26 @@ import torch
 from torch import Tensor
 
 from ... import devices
-from ...kernels.loss_chunks import ChunkedLoss, Scoring
+from ...base import Logits
+from ...kernels.loss_chunks import Scoring
+from ...kernels.token_scores import ChunkedScores
 
 # Multiply-adds in one of the three products. From here they take over a millisecond, ten times the wait after a read.
 READ_PAYS_FROM = 2**37
 
 
-class TritonLoss(ChunkedLoss):
+class TritonLoss(ChunkedScores):
     def score_chunk(self, logits: Tensor, targets: Tensor, losses: Tensor, scoring: Scoring) -> None:
         from .kernel import score_rows
 
         score_rows(logits, targets, losses, scoring)
+
+    def score_tokens(
+        self, logits: Tensor, bias: Tensor | None, targets: Tensor, factors: Tensor | None, form: Logits
+    ) -> Tensor:
+        from .scores import score_tokens
+
+        return score_tokens(logits, bias, targets, factors, form)
 
     def rows_per_chunk(self, vocabulary: int) -> int:
         """Each chunk reads and writes the weight's float32 gradient, which fewer rows' arithmetic would not hide."""

@@ -1,0 +1,42 @@
+"""Linear layers, and the low-rank updates of their adapters."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from .activation import emit_with_linear
+from .parts import Fusing, parameter
+from .program import Builder
+from .projection import LowRank
+
+
+def emit_linear(
+    builder: Builder, linear: nn.Module, x: int, update: int | None = None, takes_activation: bool = False
+) -> int:
+    """`update` is added to the result, and nothing else may read it."""
+    if takes_activation and (both := emit_with_linear(builder, linear, x)) is not None:
+        return both
+    parameters = [builder.parameter(linear, name) for name in ("weight", "bias")]
+    inputs = x, builder.none if update is None else update
+    return builder.emit(functools.partial(_linear, linear), inputs, ("linear", parameters))
+
+
+def emit_low_rank(builder: Builder, adapter: LowRank, x: int) -> int:
+    parameters = [builder.parameter(it, "weight") for it in (adapter.down, adapter.up)]
+    step = "low_rank", parameters, float(adapter.scale)
+    return builder.emit(functools.partial(_low_rank, adapter), [x], step, label="LoRA")
+
+
+def _linear(linear: nn.Module, fusing: Fusing | None, x: Tensor, update: Tensor | None) -> Tensor:
+    return linear.forward(x) if update is None else add_update(fusing, linear.forward(x), update)
+
+
+def _low_rank(adapter: LowRank, fusing: Fusing | None, x: Tensor) -> Tensor:
+    """The small weights are cast, and not the activations."""
+    down, up = (parameter(it, "weight").to(x.dtype) for it in (adapter.down, adapter.up))
+    return nn.functional.linear(nn.functional.linear(x, down) * adapter.scale, up)
+
+
+def add_update(fusing: Any, result: Tensor, update: Tensor) -> Tensor:
+    return result + update.to(result.dtype)
