@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -71,10 +71,17 @@ def _process_group_of_one() -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-def _pair_survives(model: nn.Module, between: Callable[[], object]) -> bool:
+class _CountedWrites(nn.parallel.DistributedDataParallel):
+    """DDP as up to torch 2.11, where autograd sees the broadcast as a write."""
+
+    def _sync_buffers(self) -> None:
+        super()._sync_buffers()
+        torch.autograd.graph.increment_version(self.modules_buffers)
+
+
+def _pair_survives(model: nn.Module) -> bool:
     inputs = _inputs(torch.device("cpu"))
     first = model(*inputs).sum()
-    between()
     try:
         (first + model(*inputs).sum()).backward()
     except RuntimeError as error:
@@ -88,13 +95,11 @@ def survival(model: nn.Module) -> dict[str, bool]:
     """Whether two forwards and one backward run.
 
     `survives_ddp` is under the installed torch's DDP. From torch 2.12 its broadcast hides from autograd, so
-    `survives_rewrite` simulates the broadcast in the way that autograd sees on every version.
+    `survives_rewrite` makes autograd see it on every version.
     """
-    model = copy.deepcopy(model).cpu()
-    rewritten = _pair_survives(model, lambda: [buffer.copy_(buffer.clone()) for buffer in model.buffers()])
+    wrappers = {"survives_ddp": nn.parallel.DistributedDataParallel, "survives_rewrite": _CountedWrites}
     with _process_group_of_one():
-        broadcast = _pair_survives(nn.parallel.DistributedDataParallel(model), lambda: None)
-    return {"survives_ddp": broadcast, "survives_rewrite": rewritten}
+        return {fact: _pair_survives(wrap(copy.deepcopy(model).cpu())) for fact, wrap in wrappers.items()}
 
 
 def rivals(ways: dict[str, tuple[str, str | None]], device: torch.device) -> dict[str, Rival]:

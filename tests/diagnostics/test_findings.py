@@ -9,7 +9,6 @@ from torch import nn
 
 from optimum import attune
 from tests.diagnostics import faulty
-from tests.patches.constants.models import rewrite_buffers
 from tests.patches.tiny import tiny_model
 from tests.sweep import models
 from tests.sweep.caches import fails_across_segments
@@ -26,7 +25,8 @@ def inputs(device):
 def test_a_constant_buffer(layer, buffer, inputs, device):
     model = faulty.Stack(nn.Linear(4, 4), layer(), layer()).to(device)
     first = model(**inputs)
-    rewrite_buffers(model)
+    for held in model.buffers():  # as DDP's broadcast does up to torch 2.11
+        held.copy_(held.clone())
     with pytest.raises(RuntimeError, match=IN_PLACE):
         (first + model(**inputs)).sum().backward()
 

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 import torch
 import transformers
 
+from ..api import patch
 from ..benchmarking.environment import versions
 from ..benchmarking.inventory import usual_dtype
 from ..benchmarking.model_bench import BenchError
@@ -14,7 +15,6 @@ from ..diagnostics.checking import Examination, examine
 from ..diagnostics.finding import printable
 from ..diagnostics.made_up import NeedsInputs
 from ..diagnostics.probes import is_out_of_memory
-from ..patches.walker import patch
 from . import UsageError
 from ._console import print_json
 from .bench import DTYPES, _device
