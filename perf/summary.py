@@ -31,7 +31,7 @@ def summary_lines(outcomes: dict[str, Outcome]) -> Iterator[str]:
     for case, outcome in outcomes.items():
         yield case
         for row in outcome.benchmarks:
-            memory = "" if row.peak_memory is None else f"{row.peak_memory / 2**20:.0f}"
+            memory = "" if row.memory is None else f"{row.memory / 2**20:.0f}"
             first = "" if row.first_call is None else f"{row.first_call:.2f}"
             figures = f"{row.median * 1e3:10.3f}{(row.q3 - row.q1) / row.median:6.0%}{memory:>10}{first:>9}"
             yield f"  {row.rival:24}{figures}  {', '.join(_remarks(row, outcome.benchmarks))}".rstrip()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], Any]
+MODEL_ROUNDS = 12  # The fewest for a whole model. Four rounds that spread by 8% cannot show a slowdown of a quarter.
 
 
 class Unavailable(Exception):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import model_peers as ways
-from .base import Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
+from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
 
 FUSED_LOSS = "patched, fused loss"
 COMPILED = "torch.compile"  # One name in every case, so that one --skip-rival leaves all of them out.
@@ -161,8 +161,8 @@ def generate(size: Size, device: torch.device) -> dict[str, Rival]:
     return _rivals(stock, step, {} if device.type == "cpu" else {COMPILED: compiled}, verify)
 
 
-def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
-    case = partial(Case, "model", device_type=device_type, timing={"seconds": 3.0, "min_rounds": min_rounds})
+def _cases(device_type: str, size: Size) -> Iterator[Case]:
+    case = partial(Case, "model", device_type=device_type, timing={"seconds": 3.0, "min_rounds": MODEL_ROUNDS})
     llama, length, gated = f"Llama-{size.layers}x{size.hidden}", size.length, ("patched",)
     yield case(f"reward-pair {llama} B{size.batch // 2} T{length}", rivals=partial(reward_pair, size), gated=gated)
     # The gate's two processes share a device, and two sets of the large model's logits do not fit in 80 GB.
@@ -180,14 +180,14 @@ def _cases(device_type: str, size: Size, min_rounds: int) -> Iterator[Case]:
 
 
 CASES = (
-    *_cases("cuda", LARGE, min_rounds=4),
-    *_cases("cpu", SMALL, min_rounds=8),
+    *_cases("cuda", LARGE),
+    *_cases("cpu", SMALL),
     Case(
         "model",
         f"reward-pair SmolLM2-135M B{SMOLLM2.batch // 2} T{SMOLLM2.length}",
         "cpu",
         partial(reward_pair, SMOLLM2),
-        timing={"min_rounds": 4},
+        timing={"min_rounds": MODEL_ROUNDS},
     ),
     Case(
         "model",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optimum import attune
 
-from .base import Call, Case, Rival, require_close
+from .base import MODEL_ROUNDS, Call, Case, Rival, require_close
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def training_step(size: Size, device: torch.device) -> dict[str, Rival]:
 def _case(device_type: str, size: Size) -> Case:
     title = f"training-step RWKV4-169M B{size.batch} T{size.length}"
     # On the CPU, tracing the memory of stock's loop would take minutes.
-    timing = {"min_rounds": 3, "max_rounds": 3, "memory": device_type == "cuda"}
+    timing = {"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS, "memory": device_type == "cuda"}
     return Case("model", title, device_type, partial(training_step, size), timing=timing)
 
 

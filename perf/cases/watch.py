@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optimum import attune
 
-from .base import Call, Case, Disagreement, Rival, Unavailable
+from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, Unavailable
 from .model_peers import twin
 from .models import LARGE, SMOLLM2, Size, _llama, _tokens
 
@@ -103,13 +103,13 @@ CASES = (
         f"nan-watch Llama-{LARGE.layers}x{LARGE.hidden} B{LARGE.batch} T{LARGE.length}",
         "cuda",
         partial(optimizer_step, LARGE),
-        timing={"min_rounds": 10, "max_rounds": 10},
+        timing={"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS},
     ),
     Case(
         "model",
         f"nan-watch SmolLM2-135M B{_SMALL_BATCH.batch} T{_SMALL_BATCH.length}",
         "cpu",
         partial(optimizer_step, _SMALL_BATCH),
-        timing={"min_rounds": 5, "max_rounds": 5, "memory": False},
+        timing={"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS, "memory": False},
     ),
 )

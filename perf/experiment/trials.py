@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from optimum.attune.benchmarking.compare import SLOWER, THRESHOLD
+from optimum.attune.benchmarking.verdicts import SLOWER, THRESHOLD
 
 from .. import store
 from ..gate.measure import Effort, run_gate, watched_benchmarks

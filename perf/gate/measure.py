@@ -4,15 +4,16 @@ import contextlib
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from optimum.attune.benchmarking.compare import NOISY, SLOWER, THRESHOLD, Comparison, compare_runs, judge
+from optimum.attune.benchmarking.compare import Comparison, compare_runs
 from optimum.attune.benchmarking.results import OURS, Benchmark, Run
+from optimum.attune.benchmarking.verdicts import NOISY, SLOWER, THRESHOLD, judge
 
 from .. import store
 from ..cases import cases_for
@@ -21,6 +22,7 @@ from .sides import GateError, Side, ask_all, copies
 
 SAMPLE_SECONDS = {False: 0.01, True: 0.05}  # Sides that share a core need many of the scheduler's turns to a sample.
 MIN_ROUNDS = 3
+MEMORY_PAIRS = 3
 
 
 class _CannotRun(Exception):
@@ -44,6 +46,7 @@ class Watched:
     rounds: int = 0  # In each pair of processes.
     pairs: int = 0
     samples: dict[str, list[float]] = field(default_factory=lambda: {"base": [], "head": []})
+    peaks: dict[str, list[int]] = field(default_factory=lambda: {"base": [], "head": []})
     errors: dict[str, str] = field(default_factory=dict)
     interleaving: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
@@ -52,7 +55,8 @@ class Watched:
         return f"{self.case.name}: {self.rival}"
 
     def benchmark(self, side: str) -> Benchmark:
-        fields = {"name": self.name, "case": self.case.name, "rival": self.rival, "role": OURS}
+        fields: dict[str, Any] = {"name": self.name, "case": self.case.name, "rival": self.rival, "role": OURS}
+        fields["peak_memory"] = min(self.peaks[side], default=None)  # A process's own noise only adds to it.
         return Benchmark.from_samples(self.samples[side], interleaving=self.interleaving, batches=self.pairs, **fields)
 
 
@@ -77,6 +81,9 @@ def _measure_in(sides: list[Side], watched: Watched, seconds: float, together: b
 
     with contextlib.suppress(_CannotRun):
         results("prepare", watched.case.name, watched.rival, watched.pairs == 0)
+        if watched.pairs < MEMORY_PAIRS and watched.case.timing.get("memory", True):
+            for side, peak in results("peak_memory").items():
+                watched.peaks[side] += [] if peak is None else [peak]
         if watched.pairs == 0:
             call_seconds = results("sample", 1).values()
             watched.calls = math.ceil(SAMPLE_SECONDS[together] / max(*call_seconds, 1e-7))
@@ -98,23 +105,34 @@ def _can_share_a_core(sides: list[Side]) -> bool:
     return any(not answer.error and answer.result > 0.2 for answer in answers)
 
 
-def _measure_pair(
-    number: int, roots: dict[str, Path], open_: list[Watched], device: torch.device, threads: int, seconds: float
-) -> None:
-    core = None
-    if device.type == "cpu" and threads == 1 and hasattr(os, "sched_getaffinity"):
-        cores = sorted(os.sched_getaffinity(0))  # Cores differ in speed from moment to moment, so the sides share one.
-        core = cores[number // 2 % len(cores)]
-    with contextlib.ExitStack() as stack:
-        sides = [stack.enter_context(Side(name, device)) for name in sorted(roots, reverse=number % 2 == 1)]
-        for side in sides:
-            side.tell("load", roots[side.name], str(device), threads, core)
-        for side in sides:
-            if error := side.answer().error:
-                raise GateError(f"{side.name} cannot be imported: {error}")
-        together = core is not None and _can_share_a_core(sides)
-        for watched in open_:
-            _measure_in(sides, watched, seconds, together)
+def _fresh_pairs(
+    roots: dict[str, Path], device: torch.device, threads: int, effort: Effort
+) -> Generator[tuple[list[Side], bool], None, None]:
+    """Pairs of loaded processes, each with whether its sides can work together. A pair ends when the next is taken.
+
+    An accelerator's processes cannot be forked, and take longer to import than to measure. So several pairs import at
+    once where there are cores for it, and all have finished before any is timed.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    at_once = 1 if device.type == "cpu" else max(min(effort.min_pairs, len(cores) // 2), 1)
+    share_a_core = device.type == "cpu" and threads == 1 and bool(cores)
+    for first in range(0, effort.max_pairs, at_once):
+        with contextlib.ExitStack() as stack:
+            pairs = []
+            for number in range(first, min(first + at_once, effort.max_pairs)):
+                # Cores differ in speed from moment to moment, so the sides share one.
+                core = cores[number // 2 % len(cores)] if share_a_core else None
+                names = sorted(roots, reverse=number % 2 == 1)
+                pairs.append([stack.enter_context(Side(name, device)) for name in names])
+                for side in pairs[-1]:
+                    side.tell("load", roots[side.name], str(device), threads, core)
+            for side in (side for sides in pairs for side in sides):
+                if error := side.answer().error:
+                    raise GateError(f"{side.name} cannot be imported: {error}")
+            for sides in pairs:
+                yield sides, share_a_core and _can_share_a_core(sides)
+                for side in sides:
+                    side.close()
 
 
 def _is_clear(watched: Watched, threshold: float, among: int) -> bool:
@@ -144,11 +162,15 @@ def run_gate(
         commits = {"base": store.describe_commit(repository, revision), "head": store.describe_working_tree(repository)}
     except store.GitError as error:
         raise GateError(f"cannot find the commit {revision!r}: {error}") from None
-    with copies(repository, commits["base"]["commit"]) as roots:
+    with (
+        copies(repository, commits["base"]["commit"]) as roots,
+        contextlib.closing(_fresh_pairs(roots, device, threads, effort)) as pairs,
+    ):
         open_ = benchmarks
-        for number in range(effort.max_pairs):
+        for number, (sides, together) in enumerate(pairs):
             say(f"pair of processes {number + 1} of at most {effort.max_pairs}: {len(open_)} to measure")
-            _measure_pair(number, roots, open_, device, threads, effort.seconds)
+            for watched in open_:
+                _measure_in(sides, watched, effort.seconds, together)
             measured = [watched for watched in benchmarks if not watched.errors]
             open_ = [watched for watched in open_ if not watched.errors]
             if number + 1 >= effort.min_pairs:

@@ -85,6 +85,9 @@ class Side:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._connection.close()
         self._process.kill()  # It holds nothing worth the second that an orderly exit takes.
         self._process.join()

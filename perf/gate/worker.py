@@ -69,6 +69,9 @@ class Worker:
             self._meter.release_memory()  # The other side needs room too.
         _require_only(self._root)
 
+    def peak_memory(self) -> int | None:
+        return self._meter.peak_memory(self._call)
+
     def sample(self, calls: int) -> float:
         seconds = self._meter.elapsed(self._call, calls, self._meter.own_clock)
         gc.collect(0)

@@ -3,21 +3,24 @@
 import math
 import re
 
-from .compare import CONFIDENCE, NOISY, SLOWER, Comparison, Judgement
+from .compare import Comparison
 from .results import Run
+from .verdicts import CONFIDENCE, FASTER, LARGE, MEMORY, NOISY, SLOWER, Judgement
 
-_COLUMNS = ("verdict", "head/base", "interval", "base", "head", "benchmark")
+_MEMORY_WORDS = {SLOWER: "more memory", FASTER: "less memory"}
 
 
 def as_text(comparison: Comparison) -> str:
-    rows = [_COLUMNS, *map(_cells, comparison.judgements)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_COLUMNS) - 1)]
     lines = [f"base: {_describe(comparison.base)}", f"head: {_describe(comparison.head)}", ""]
-    for verdict, *figures, name in rows:
-        padded = (figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=True))
-        lines.append("  ".join((verdict.ljust(widths[0]), *padded, name)))
-    lines += ["", *(f"{label}: {name}" for label, name in _unmatched(comparison))]
-    lines += [*(f"warning: {warning}" for warning in comparison.warnings), _legend(), _conclusion(comparison)]
+    for titles, judgements in _tables(comparison):
+        rows = [titles, *map(_cells, judgements)]
+        widths = [max(len(row[column]) for row in rows) for column in range(len(titles) - 1)]
+        for (verdict, *figures, name), remark in zip(rows, ["", *(j.remark for j in judgements)], strict=True):
+            padded = (figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=True))
+            lines.append("  ".join((verdict.ljust(widths[0]), *padded, name)) + f"  ({remark})" * bool(remark))
+        lines.append("")
+    lines += [f"{label}: {name}" for label, name in _unmatched(comparison)]
+    lines += [*(f"warning: {warning}" for warning in comparison.warnings), _legend(comparison), _conclusion(comparison)]
     return "\n".join(map(_printable, lines))
 
 
@@ -26,18 +29,30 @@ def as_markdown(comparison: Comparison) -> str:
     lines += [f"- Base: {_code(_describe(comparison.base))}", f"- Head: {_code(_describe(comparison.head))}"]
     lines += [f"- **Warning:** {_escaped(warning)}" for warning in comparison.warnings]
     lines += [f"- **{label.capitalize()}:** {_code(name)}" for label, name in _unmatched(comparison)]
-    lines += ["", f"| {' | '.join(_COLUMNS)} |", "|:--|--:|--:|--:|--:|:--|"]
-    for verdict, *figures, name in map(_cells, comparison.judgements):
-        cells = (f"**{verdict}**" if verdict == SLOWER else verdict, *figures, _code(name).replace("|", r"\|"))
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", _legend()])
+    for titles, judgements in _tables(comparison):
+        lines += ["", f"| {' | '.join(titles)} |", "|:--|--:|--:|--:|--:|:--|"]
+        for judgement in judgements:
+            verdict, *figures, name = _cells(judgement)
+            name = " ".join(map(_code, filter(None, (name, judgement.remark)))).replace("|", r"\|")
+            cells = (f"**{verdict}**" if judgement.verdict == SLOWER else verdict, *figures, name)
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", _legend(comparison)])
+
+
+def _tables(comparison: Comparison) -> list[tuple[tuple[str, ...], list[Judgement]]]:
+    tables = (("verdict", comparison.judgements), ("peak memory", comparison.memory))
+    return [((title, "head/base", "interval", "base", "head", "benchmark"), rows) for title, rows in tables if rows]
 
 
 def _cells(judgement: Judgement) -> tuple[str, ...]:
-    ratio = judgement.ratio
+    ratio, verdict, sides = judgement.ratio, judgement.verdict, (judgement.base, judgement.head)
     interval = "unknown" if math.isinf(ratio.high) else f"{_figure(ratio.low)} to {_figure(ratio.high)}"
-    times = (_duration(judgement.base.median), _duration(judgement.head.median))
-    return (judgement.verdict, _figure(ratio.estimate), interval, *times, judgement.head.name)
+    if judgement.metric == MEMORY:
+        verdict = _MEMORY_WORDS.get(verdict, verdict)
+        figures = [f"{(side.memory or 0) / 2**20:.2f} MiB" for side in sides]
+    else:
+        figures = [_duration(side.median) for side in sides]
+    return (verdict, _figure(ratio.estimate), interval, *figures, judgement.head.name)
 
 
 def _figure(ratio: float) -> str:
@@ -60,19 +75,25 @@ def _unmatched(comparison: Comparison) -> list[tuple[str, str]]:
     return missing + [("missing from base", name) for name in comparison.new]
 
 
-def _legend() -> str:
-    return f"Ratios are of time: above 1 is slower. The intervals hold together with {CONFIDENCE:.0%} confidence."
+def _legend(comparison: Comparison) -> str:
+    legend = f"Above 1 is worse. The intervals of time hold together with {CONFIDENCE:.0%} confidence"
+    if all(judgement.ratio.paired for judgement in comparison.judgements):
+        return f"{legend}."
+    return f"{legend}; for a change beyond {LARGE:.0%}, each end holds with that by itself."
 
 
 def _conclusion(comparison: Comparison) -> str:
-    slower, total = comparison.count(SLOWER), len(comparison.judgements)
+    noisy = len({j.head.name for j in (*comparison.judgements, *comparison.memory) if j.verdict == NOISY})
     doubts = {
-        f"{comparison.count(NOISY)} {NOISY}": comparison.count(NOISY),
+        f"{noisy} {NOISY}": noisy,
         f"{len(_unmatched(comparison))} missing from one run": _unmatched(comparison),
         "the hardware differs": comparison.base.machine != comparison.head.machine,
     }
-    found = f"{slower} of {total} slower by more than {comparison.threshold * 100:g}%"
-    opening = "Regression" if slower else "No regression shown" if any(doubts.values()) else "No regression"
+    found = f"{comparison.count(SLOWER)} of {len(comparison.judgements)} slower by more than "
+    found += f"{comparison.threshold * 100:g}%"
+    if grown := sum(judgement.verdict == SLOWER for judgement in comparison.memory):
+        found += f", {grown} with more memory"
+    opening = "Regression" if comparison.regressed else "No regression" + " shown" * any(doubts.values())
     return "; ".join([f"{opening}: {found}", *(doubt for doubt, present in doubts.items() if present)]) + "."
 
 

@@ -1,25 +1,29 @@
-"""The ratio of two benchmarks' typical times, with an interval that allows for drift.
+"""How much a benchmark's typical time changed, with a variance that allows for drift.
 
 Neighbouring timings are not independent, so single samples never count as evidence. They are cut into a few long
 batches, each batch gives one outlier-resistant logarithm, and Student's t is applied to those.
 """
 
 import functools
+import itertools
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+from scipy.special import stdtrit  # scipy.stats takes a second longer to import.
 
 from .results import Benchmark
 
 BATCHES = 8
 MIN_ROUNDS = 3
-_IQR_IN_SIGMAS = 1.349
+IQR_IN_SIGMAS = 2 * statistics.NormalDist().inv_cdf(0.75)
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """Head's time over base's. With too few rounds the interval runs from 0 to infinity."""
+    """Head's figure over base's. With too few rounds the interval runs from 0 to infinity."""
 
     estimate: float
     low: float
@@ -27,85 +31,125 @@ class Ratio:
     paired: bool
 
 
-@dataclass(frozen=True)
-class _Level:
-    """An estimate of a logarithm."""
+class Level(NamedTuple):
+    """An estimate of a logarithm. Its variance is infinite where too few rounds were timed."""
 
     value: float
-    variance: float
-    degrees: int
+    variance: float = math.inf
+    degrees: int = 0
 
+    def margin(self, confidence: float) -> float:
+        """Half the width of the two-sided interval."""
+        return t_quantile(confidence, self.degrees) * math.sqrt(self.variance) if self.degrees else math.inf
 
-def time_ratio(base: Benchmark, head: Benchmark, confidence: float) -> Ratio:
-    paired = base.interleaving is not None and base.interleaving == head.interleaving
-    paired = paired and len(base.samples) == len(head.samples) > 0
-    if min(base.rounds, head.rounds) < MIN_ROUNDS:
-        return Ratio(head.median / base.median, 0.0, math.inf, paired)
-    if paired:
-        # Drift cancels within a round. What one process has for its whole life does not, so it is one batch.
-        level = _mean(_batch_levels(_logs(head) - _logs(base), head.batches))
-    else:
-        level = _difference(_level_of_run(head), _level_of_run(base))
-    if level.degrees < 1:
-        return Ratio(math.exp(level.value), 0.0, math.inf, paired)
-    margin = min(t_quantile(confidence, level.degrees) * math.sqrt(level.variance), 100.0)
-    return Ratio(math.exp(level.value), math.exp(level.value - margin), math.exp(level.value + margin), paired)
-
-
-def _logs(benchmark: Benchmark) -> np.ndarray:
-    return np.log(np.maximum(benchmark.samples, benchmark.median * 1e-3))  # A coarse clock can read zero.
-
-
-def _batch_levels(logs: np.ndarray, batches: int | None = None) -> np.ndarray:
-    """The mean of the middle half of each batch, cut along the first axis."""
-    levels = []
-    for batch in np.array_split(logs, batches or min(BATCHES, len(logs))):
-        cut = (len(batch) + 1) // 4
-        levels.append(np.sort(batch, axis=0)[cut : len(batch) - cut].mean(axis=0))
-    return np.array(levels)
-
-
-def _mean(levels: np.ndarray) -> _Level:
-    variance = levels.var(ddof=1) / len(levels) if len(levels) > 1 else math.inf
-    return _Level(float(levels.mean()), float(variance), len(levels) - 1)
-
-
-def _level_of_run(benchmark: Benchmark) -> _Level:
-    if not benchmark.samples:
-        # A summary cannot tell drift from noise, so its rounds count as no more than a few batches.
-        count = min(BATCHES, benchmark.rounds)
-        sigma = (benchmark.q3 - benchmark.q1) / benchmark.median / _IQR_IN_SIGMAS
-        return _Level(math.log(benchmark.median), sigma**2 / count, count - 1)
-    logs = _logs(benchmark)
-    levels = _batch_levels(logs)
-    level = _mean(levels)
-    # Batches that differ more than shuffled ones show drift. Chance rarely doubles the variance, so that passes.
-    shuffles = np.random.default_rng(0).permuted(np.tile(logs[:, None], 8), axis=0)
-    by_chance = _batch_levels(shuffles).var(axis=0, ddof=1).mean()
-    drift = max(float(levels.var(ddof=1) - 2 * by_chance), _slow_trend(levels), 0.0)
-    # More samples do not average drift away, and a run shows only part of its range: more may lie between two runs.
-    return _Level(level.value, level.variance + 2 * drift, level.degrees)
-
-
-def _slow_trend(levels: np.ndarray) -> float:
-    """The variance that neighbouring batches share. This sees drift even where each batch is a single sample."""
-    return float(levels.var(ddof=1) - np.mean(np.diff(levels) ** 2))
-
-
-def _difference(first: _Level, second: _Level) -> _Level:
-    """Welch's."""
-    variance = first.variance + second.variance
-    if variance < 1e-30:
-        return _Level(first.value - second.value, 0.0, first.degrees + second.degrees)
-    degrees = 1 / sum((level.variance / variance) ** 2 / level.degrees for level in (first, second))
-    return _Level(first.value - second.value, variance, int(degrees + 1e-9))
+    def minus(self, other: "Level") -> "Level":
+        """With Welch's degrees of freedom."""
+        value, variance = self.value - other.value, self.variance + other.variance
+        if math.isinf(variance):
+            return Level(value)
+        if variance < 1e-30:
+            return Level(value, 0.0, self.degrees + other.degrees)
+        degrees = 1 / sum((level.variance / variance) ** 2 / level.degrees for level in (self, other))
+        return Level(value, variance, int(degrees + 1e-9))
 
 
 @functools.cache
 def t_quantile(confidence: float, degrees: int) -> float:
     """The t for which Student's distribution has `confidence` between -t and t."""
-    # With t = sqrt(degrees) * tan(angle), the density of the angle is proportional to cos(angle) ** (degrees - 1).
-    angles = np.linspace(0.0, math.pi / 2, 2**15)
-    density = np.cos(angles) ** (degrees - 1)
-    area = np.concatenate([[0.0], np.cumsum(density[1:] + density[:-1])])
-    return math.sqrt(degrees) * math.tan(np.interp(confidence, area / area[-1], angles))
+    return float(stdtrit(degrees, (1 + confidence) / 2))
+
+
+def ratio_of(value: float, margin: float, paired: bool = False) -> Ratio:
+    if margin > 100:
+        return Ratio(math.exp(value), 0.0, math.inf, paired)
+    return Ratio(math.exp(value), math.exp(value - margin), math.exp(value + margin), paired)
+
+
+def are_paired(first: Benchmark, second: Benchmark) -> bool:
+    """Whether sample i of both comes from the same round."""
+    same_rounds = first.interleaving is not None and first.interleaving == second.interleaving
+    return same_rounds and len(first.samples) == len(second.samples) > 0
+
+
+def time_ratio(base: Benchmark, head: Benchmark, confidence: float) -> Ratio:
+    change = time_change(base, head)
+    return ratio_of(change.value, change.margin(confidence), are_paired(base, head))
+
+
+def time_change(base: Benchmark, head: Benchmark) -> Level:
+    if min(base.rounds, head.rounds) < MIN_ROUNDS:
+        return Level(math.log(head.median / base.median))
+    if are_paired(base, head):
+        # Drift cancels within a round. What one process has for its whole life does not, so it is one batch.
+        return _mean(_batch_levels(_log_ratios(head, base), head.batches))
+    return _level_of(head).minus(_level_of(base))
+
+
+def relative_change(own: tuple[Benchmark, Benchmark], reference: tuple[Benchmark, Benchmark]) -> Level:
+    """The change of one benchmark's time over another's. Each is given as its base and its head."""
+    sides = list(zip(own, reference, strict=True))
+    if are_paired(*own) or not all(are_paired(*side) and side[0].rounds >= MIN_ROUNDS for side in sides):
+        return time_change(*own).minus(time_change(*reference))
+    base, head = (_level_of_logs(_log_ratios(*side)) for side in sides)
+    return head.minus(base)
+
+
+def _logs(benchmark: Benchmark) -> tuple[float, ...]:
+    least = benchmark.median * 1e-3  # A coarse clock can read zero.
+    return tuple([math.log(sample if sample > least else least) for sample in benchmark.samples])
+
+
+def _log_ratios(benchmark: Benchmark, other: Benchmark) -> tuple[float, ...]:
+    return tuple([own - others for own, others in zip(_logs(benchmark), _logs(other), strict=True)])
+
+
+def _batch_levels(logs: Sequence[float], batches: int | None = None) -> list[float]:
+    """The mean of the middle half of each batch."""
+    count = batches or min(BATCHES, len(logs))
+    size, longer = divmod(len(logs), count)
+    levels = []
+    for start, end in itertools.pairwise(size * i + min(i, longer) for i in range(count + 1)):
+        cut = (end - start + 1) // 4
+        middle = sorted(logs[start:end])[cut : end - start - cut]
+        levels.append(sum(middle) / len(middle))
+    return levels
+
+
+def _variance(values: Sequence[float]) -> float:
+    mean = sum(values) / len(values)  # statistics.variance is exact, and thirty times slower.
+    return sum([(value - mean) ** 2 for value in values]) / (len(values) - 1)
+
+
+def _mean(levels: list[float]) -> Level:
+    if len(levels) == 1:
+        return Level(levels[0])
+    return Level(statistics.fmean(levels), _variance(levels) / len(levels), len(levels) - 1)
+
+
+def _level_of(benchmark: Benchmark) -> Level:
+    if benchmark.samples:
+        return _level_of_logs(_logs(benchmark))
+    # A summary cannot tell drift from noise, so its rounds count as no more than a few batches.
+    count = min(BATCHES, benchmark.rounds)
+    sigma = (benchmark.q3 - benchmark.q1) / benchmark.median / IQR_IN_SIGMAS
+    return Level(math.log(benchmark.median), sigma**2 / count, count - 1)
+
+
+@functools.lru_cache(maxsize=2**13)
+def _level_of_logs(logs: tuple[float, ...]) -> Level:
+    levels = _batch_levels(logs)
+    level, spread = _mean(levels), _variance(levels)
+    # Batches that differ more than chance has them show drift. Chance rarely doubles the variance, so that passes.
+    beyond_chance = spread - 2 * _variance_by_chance(logs, len(logs) // len(levels))
+    # What neighbouring batches share is drift too. This sees it even where each batch is a single sample.
+    slow_trend = spread - statistics.fmean([(b - a) ** 2 for a, b in itertools.pairwise(levels)])
+    # More samples do not average drift away, and a run shows only part of its range: more may lie between two runs.
+    return level._replace(variance=level.variance + 2 * max(beyond_chance, slow_trend, 0.0))
+
+
+def _variance_by_chance(logs: Sequence[float], batch_size: int) -> float:
+    """Of a batch's level, were the samples independent: a trimmed mean's, from the winsorised samples (Yuen)."""
+    share = (batch_size + 1) // 4 / batch_size
+    ordered, cut = sorted(logs), int(share * len(logs))
+    winsorised = [ordered[cut]] * cut + ordered[cut : len(logs) - cut] + [ordered[-1 - cut]] * cut
+    return _variance(winsorised) / (1 - 2 * share) ** 2 / batch_size

@@ -1,6 +1,6 @@
-"""Reads benchmark results, plain pytest-benchmark JSON or this project's stored form, and writes the latter.
+"""Reads benchmark results: plain pytest-benchmark JSON, `bench --json`, or the stored form, which it also writes.
 
-`load_run(path)` gives a `Run` for either, or raises `ResultsError` with the file's name and what is wrong. Files may
+`load_run(path)` gives a `Run` for each, or raises `ResultsError` with the file's name and what is wrong. Files may
 be UTF-8, UTF-16 or UTF-32, with or without a BOM, of up to `MAX_BYTES`.
 
 Stored results are `perf/results/<run.setup>/<commit>.json`, and accepted ones `perf/baselines/<run.setup>.json`. The
@@ -20,6 +20,7 @@ In pytest-benchmark JSON the same facts are found as follows. All but the name a
 | commit, dirty, commit_time, subject    | `commit_info` (`id`, `dirty`, `time`, `subject`)                         |
 """
 
+import hashlib
 import json
 import math
 import os
@@ -32,6 +33,8 @@ from typing import Any, TypeVar
 
 FORMAT = "attune-results"
 VERSION = 1
+BENCH_FORMAT, BENCH_VERSION = "attune-bench", 1
+WORK = "work"  # A fact. A peer whose work differs between two runs says nothing of the machine.
 MAX_BYTES = 256 * 2**20
 OURS, PEER, OTHER = "ours", "peer", "other"
 Parsed = TypeVar("Parsed")
@@ -62,6 +65,11 @@ class Benchmark:
     batches: int | None = None  # The samples come from this many processes, as many from each.
     facts: dict[str, Any] = field(default_factory=dict)  # Further findings, such as "survives_ddp".
 
+    @property
+    def memory(self) -> int | None:
+        """The peak, if it was measured. Zero is a meter that saw nothing, as when a CUDA graph is replayed."""
+        return self.peak_memory or None
+
     @classmethod
     def from_samples(cls, samples: list[float] | tuple[float, ...], **fields: Any) -> "Benchmark":
         quartiles = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [samples[0]] * 3
@@ -83,6 +91,7 @@ class Run:
     hardware: str | None = None  # The device's model name.
     threads: int | None = None  # Given for CPU runs only.
     versions: dict[str, str] = field(default_factory=dict)
+    source: str | None = field(default=None, compare=False)  # The file's name in its folder. It is not stored.
 
     @property
     def machine(self) -> str:
@@ -102,7 +111,7 @@ def file_name_part(text: str) -> str:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Read a results file of either form."""
+    """Read a results file of any form."""
     return load_json(path, parse_run)
 
 
@@ -130,7 +139,7 @@ def load_json(path: str | os.PathLike[str], parse: Callable[[Any], Parsed]) -> P
 def save_run(run: Run, path: str | os.PathLike[str]) -> None:
     """Write the stored form, one benchmark a line."""
     header = {"format": FORMAT, "version": VERSION, **_without_blanks(vars(run))}
-    header.pop("benchmarks")
+    header = {name: value for name, value in header.items() if name not in ("benchmarks", "source")}
     lines = [json.dumps(_stored(benchmark), separators=(",", ":")) for benchmark in run.benchmarks]
     write_whole(Path(path), json.dumps(header)[:-1] + ', "benchmarks": [\n' + ",\n".join(lines) + "\n]}\n")
 
@@ -157,7 +166,9 @@ def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_run(document: object) -> Run:
-    """A `Run` from decoded JSON of either form."""
+    """A `Run` from decoded JSON of any form."""
+    if isinstance(document, dict) and document.get("format") == BENCH_FORMAT:
+        document = _stored_bench(document)
     if not isinstance(document, dict) or not isinstance(document.get("benchmarks"), list):
         raise ResultsError('not benchmark results: there is no "benchmarks" list')
     stored = document.get("format") == FORMAT
@@ -184,6 +195,36 @@ def parse_run(document: object) -> Run:
         threads=_count(fields, "threads"),
         versions={_encodable(name): _encodable(str(value)) for name, value in _table(fields, "versions").items()},
     )
+
+
+def _stored_bench(document: dict[str, Any]) -> dict[str, Any]:
+    """What `bench --json` prints, in the stored form: each task is a case, with stock as the peer."""
+    if document.get("version") != BENCH_VERSION:
+        raise ResultsError(f"bench format {document.get('version')!r:.40} is not known; upgrade optimum-attune")
+    tasks, benchmarks = _table(document, "tasks"), []
+    for name in tasks:
+        task = _table(tasks, name)
+        rows, length, new_tokens = (_count(document, size) for size in ("batch_size", "length", "new_tokens"))
+        sizes = f"B{rows} T{length}" + f" +{new_tokens}" * (name == "generation")
+        case = " ".join(filter(None, (_text(document, "model"), name, sizes, _text(document, "dtype"))))
+        # The two sides of a task took turns, and no other run has their samples.
+        rounds = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:8]
+        for rival, role in (("stock", PEER), ("patched", OURS)):
+            side = _table(task, rival)
+            benchmark = {"name": f"{case}: {rival}", "case": case, "rival": rival, "role": role, "interleaving": rounds}
+            benchmark |= {"samples": side.get("samples"), "median": side.get("seconds")}
+            benchmark |= {"peak_memory": side.get("peak_memory"), "facts": {WORK: document.get("parameters")}}
+            if role == OURS and "agrees" in _table(task, "agreement"):
+                benchmark["facts"]["agrees_with_stock"] = task["agreement"]["agrees"]
+            benchmarks.append(benchmark)
+    return {
+        **document,
+        "format": FORMAT,
+        "version": VERSION,
+        "benchmarks": benchmarks,
+        "device": (_text(document, "device") or "").partition(":")[0],
+        "versions": {name: version for name, version in _table(document, "versions").items() if version},
+    }
 
 
 def _flat_run(document: dict[str, Any]) -> dict[str, Any]:

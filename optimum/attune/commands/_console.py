@@ -1,6 +1,5 @@
 """What the commands' output has in common."""
 
-import json
 import sys
 from typing import Any
 
@@ -35,10 +34,6 @@ def size(count: int | None) -> str:
     if count is None:
         return "unknown"
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
-
-def print_json(format_name: str, version: int, fields: dict[str, Any]) -> None:
-    print(json.dumps({"format": format_name, "version": version, **fields}, indent=2, allow_nan=False))
 
 
 def device_words(device: dict[str, Any]) -> str:

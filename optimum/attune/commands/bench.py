@@ -17,8 +17,8 @@ from ..benchmarking.environment import describe, versions
 from ..benchmarking.inventory import present_devices, usual_dtype
 from ..benchmarking.model_bench import BenchError, checkpoint, measure, text
 from ..benchmarking.model_bench.tasks import Generation, RewardPair, Sizes
-from . import UsageError
-from ._console import device_words, print_json, section, size, table
+from . import UsageError, print_json
+from ._console import device_words, section, size, table
 
 FORMAT, VERSION = "attune-bench", 1
 DTYPES = ("float32", "bfloat16", "float16")

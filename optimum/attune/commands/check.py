@@ -15,8 +15,7 @@ from ..diagnostics.checking import Examination, examine
 from ..diagnostics.finding import printable
 from ..diagnostics.made_up import NeedsInputs
 from ..diagnostics.probes import is_out_of_memory
-from . import UsageError
-from ._console import print_json
+from . import UsageError, print_json
 from .bench import DTYPES, _device
 
 FORMAT, VERSION = "attune-check", 1

@@ -3,12 +3,11 @@
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import TYPE_CHECKING
 
+from ..benchmarking.compare import Comparison, compare_runs
+from ..benchmarking.compare_report import as_markdown, as_text
+from ..benchmarking.results import ResultsError, load_run
 from . import UsageError
-
-if TYPE_CHECKING:
-    from ..benchmarking.compare import Comparison
 
 
 def _percentage(text: str) -> float:
@@ -21,7 +20,7 @@ def _percentage(text: str) -> float:
     return percent / 100
 
 
-def add_judging_arguments(parser: ArgumentParser) -> None:
+def add_threshold(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=_percentage,
@@ -29,31 +28,31 @@ def add_judging_arguments(parser: ArgumentParser) -> None:
         metavar="PERCENT",
         help="the slowdown that counts as a regression (default: %(default)s)",
     )
+
+
+def add_judging_arguments(parser: ArgumentParser) -> None:
+    add_threshold(parser)
     parser.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
-    parser.epilog = "Exits with 1 if any benchmark regressed, 2 if the input is unusable, and 0 otherwise."
+    parser.epilog = (
+        "Exits with 1 if any benchmark regressed in time or memory, 2 if the input is unusable, and 0 otherwise."
+    )
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("base", metavar="BASE.json", help="pytest-benchmark JSON or stored results, before a change")
+    parser.add_argument("base", metavar="BASE.json", help="results of bench or pytest-benchmark, before a change")
     parser.add_argument("head", metavar="HEAD.json", help="the same, after it")
     add_judging_arguments(parser)
 
 
-def announce(comparison: "Comparison", markdown: bool) -> int:
+def announce(comparison: Comparison, markdown: bool) -> int:
     """Print a comparison and give its exit code."""
-    from ..benchmarking.compare import SLOWER
-    from ..benchmarking.compare_report import as_markdown, as_text
-
     report = as_markdown(comparison) if markdown else as_text(comparison)
     encoding = sys.stdout.encoding or "utf-8"
     print(report.encode(encoding, "backslashreplace").decode(encoding))
-    return 1 if comparison.count(SLOWER) else 0
+    return 1 if comparison.regressed else 0
 
 
 def run(args: Namespace) -> int:
-    from ..benchmarking.compare import compare_runs
-    from ..benchmarking.results import ResultsError, load_run
-
     try:
         comparison = compare_runs(load_run(args.base), load_run(args.head), args.threshold)
     except ResultsError as error:

@@ -12,7 +12,8 @@ from ..backends import registry
 from ..backends.base import Call
 from ..benchmarking.environment import describe, versions
 from ..benchmarking.inventory import present_devices, usual_dtype
-from ._console import device_words, print_json, section, table
+from . import print_json
+from ._console import device_words, section, table
 
 FORMAT, VERSION = "attune-info", 1
 HEAD_SIZE = 128

@@ -1,24 +1,45 @@
 """The `optimum-cli attune` hook.
 
 optimum-cli imports this file for every command, so `optimum.attune`, and torch with it, loads only once one of our
-subcommands is named.
+subcommands is named, and not for those that only read results.
 """
 
-import importlib
+import contextlib
+import importlib.util
 import sys
 from argparse import ArgumentParser
+from collections.abc import Iterator
 from typing import Any
 
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 
-PACKAGE = "optimum.attune.commands"
+PACKAGE = "optimum.attune"
+WITHOUT_TORCH = ("compare", "dashboard")
 SUMMARIES = {
     "info": "Show devices, versions, and which backend runs each operation.",
     "check": "Explain why a model's backward pass fails.",
-    "bench": "Measure a causal language model, stock against patched.",
-    "compare": "Judge two pytest-benchmark result files for regressions.",
-    "dashboard": "Write a folder of benchmark results as one offline HTML page.",
+    "bench": "Measure a language model, encoder or classifier, stock against patched.",
+    "compare": "Judge two result files for regressions in time and memory.",
+    "dashboard": "Write a folder of benchmark results as one offline HTML page, or as JSON.",
 }
+
+
+@contextlib.contextmanager
+def _package_not_initialised() -> Iterator[None]:
+    """Imports submodules without running the package's `__init__`, which registers our models with transformers.
+
+    Nothing stays in `sys.modules`, so a later `import optimum.attune` registers them as ever.
+    """
+    spec = None if PACKAGE in sys.modules else importlib.util.find_spec(PACKAGE)
+    if spec is None:
+        yield
+        return
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    try:
+        yield
+    finally:
+        for name in [name for name in sys.modules if f"{name}.".startswith(f"{PACKAGE}.")]:
+            del sys.modules[name]
 
 
 class _LazyParser(ArgumentParser):
@@ -26,9 +47,12 @@ class _LazyParser(ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if self.get_default("attune_run") is None:
-            module = importlib.import_module(f"{PACKAGE}.{self.get_default('attune_command')}")
+            name = self.get_default("attune_command")
+            with _package_not_initialised() if name in WITHOUT_TORCH else contextlib.nullcontext():
+                commands = importlib.import_module(f"{PACKAGE}.commands")
+                module = importlib.import_module(f"{PACKAGE}.commands.{name}")
             module.add_arguments(self)
-            self.set_defaults(attune_run=module.run)
+            self.set_defaults(attune_run=module.run, attune_execute=commands.execute)
         return super().parse_known_args(args, namespace)
 
 
@@ -46,8 +70,7 @@ class AttuneCommand(BaseOptimumCLICommand):
         if not hasattr(self.args, "attune_run"):
             self.parser.print_help(sys.stderr)
             raise SystemExit(2)
-        execute = importlib.import_module(PACKAGE).execute
-        raise SystemExit(execute(self.args.attune_command, self.args.attune_run, self.args))
+        raise SystemExit(self.args.attune_execute(self.args.attune_command, self.args.attune_run, self.args))
 
 
 REGISTER_COMMANDS = [AttuneCommand]

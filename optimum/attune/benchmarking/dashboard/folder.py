@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import re
 from collections import defaultdict
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -17,18 +19,27 @@ def read_folder(folder: Path) -> tuple[list[Run], list[MatrixRun], list[str]]:
     if not folder.is_dir():
         raise ResultsError(f"{folder} is not a folder")
     found = (path for path in folder.rglob("*.[jJ][sS][oO][nN]") if path.is_file() or not path.exists())
-    paths = sorted(itertools.islice(found, MAX_FILES + 1))
+    paths = sorted(itertools.islice(found, MAX_FILES + 1), key=_in_counting_order)
     if len(paths) > MAX_FILES:
         raise ResultsError(f"{folder} holds more than the limit of {MAX_FILES:,} JSON files")
     read: list[Run | MatrixRun] = []
     skipped = []
     for path in paths:
+        name = path.relative_to(
+            folder
+        ).as_posix()  # The page may be published, so it does not say where the folder was.
+        name = name.encode(errors="backslashreplace").decode()
         try:
-            read.append(load_json(path, _parse))
+            run = load_json(path, _parse)
+            read.append(replace(run, source=name) if isinstance(run, Run) else run)
         except ResultsError as error:
-            # The page may be published, so it does not say where the folder was.
-            skipped.append(path.relative_to(folder).as_posix() + str(error).removeprefix(os.fspath(path)))
+            skipped.append(name + str(error).removeprefix(os.fspath(path)))
     return [run for run in read if isinstance(run, Run)], [run for run in read if isinstance(run, MatrixRun)], skipped
+
+
+def _in_counting_order(path: Path) -> list[str]:
+    """run-9 before run-10. Runs that state no time keep this order."""
+    return [re.sub(r"\d+", lambda number: number[0].zfill(20), part) for part in path.parts]
 
 
 def _parse(document: object) -> Run | MatrixRun:
@@ -54,7 +65,9 @@ def _place(run: Run) -> tuple[float, bool, float]:
 
 
 def libraries_of(run: Run) -> str:
-    return ", ".join(f"{name} {version}" for name, version in sorted(run.versions.items()) if name != "python")
+    """Not this package's own version: an upgrade of it is a change to be judged, and starts no new history."""
+    versions = sorted(item for item in run.versions.items() if item[0] not in ("python", "optimum", "optimum-attune"))
+    return ", ".join(f"{name} {version}" for name, version in versions)
 
 
 def histories(runs: list[Run]) -> list[list[Run]]:

@@ -3,13 +3,13 @@
 import base64
 import hashlib
 import json
-from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
 
 def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
 def render(data: dict[str, Any]) -> str:
