@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import platform
-import re
 import subprocess
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from optimum.attune.benchmarking.meters import meter_for
-from optimum.attune.benchmarking.results import Run, load_run, save_run
+from optimum.attune.benchmarking.results import Run, load_run, parse_commit, save_run
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RESULTS = REPOSITORY / "perf" / "results"
@@ -33,14 +32,6 @@ def git(repository: Path, *arguments: str) -> bytes:
     if done.returncode:
         raise GitError(done.stderr.decode(errors="replace").strip())
     return done.stdout
-
-
-def parse_commit(line: str) -> dict[str, Any]:
-    """Fields of `Run` from a line in `COMMIT_FORMAT`, of which only the hash is needed."""
-    match = re.fullmatch(r"([0-9a-f]{7,64})(?: (\d{4}-\S+))?(?: (.*))?", line.strip())
-    if not match:
-        raise ValueError(f"a commit is given as 'HASH [ISO-TIME] [SUBJECT]', got {line!r}")
-    return dict(zip(("commit", "commit_time", "subject"), match.groups(), strict=True))
 
 
 def describe_commit(repository: Path, revision: str) -> dict[str, Any]:

@@ -1,8 +1,14 @@
-"""A throwaway repository, and a slowdown of known size to plant in its working tree."""
+"""A throwaway repository, and slowdowns to plant in its working tree."""
 
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..store import git
+from ..store import REPOSITORY, git
+
+PACKAGE = Path("optimum", "attune")
 
 # Appended to the package's __init__.py. The added work is a share of each call's own, on any machine.
 SLOWDOWN = """
@@ -24,6 +30,15 @@ def patch(model, *args, _patch=patch, **kwargs):
     model.generate = slower_generate
     return report
 """
+# Likewise: the copy that gets past an autograd error, and costs time and memory on every call.
+CLONE = """
+
+def _cloning_attention(q, k, v, *args, _attention=ops.attention, **kwargs):
+    return _attention(q, k.clone(), v.clone(), *args, **kwargs)
+
+
+ops.attention = _cloning_attention
+"""
 
 
 def commit_everything(folder: Path) -> None:
@@ -32,3 +47,12 @@ def commit_everything(folder: Path) -> None:
     git(folder, "init", "--quiet")
     git(folder, "add", "--all")
     git(folder, *identity, "commit", "--quiet", "--no-verify", "--message", "Base")
+
+
+@contextlib.contextmanager
+def throwaway_repository() -> Iterator[Path]:
+    """The working tree's package as the one commit of a new repository. The tree itself need not be in one."""
+    with tempfile.TemporaryDirectory(prefix="attune-experiment-") as folder:
+        shutil.copytree(REPOSITORY / PACKAGE, folder / PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
+        commit_everything(Path(folder))
+        yield Path(folder)

@@ -110,6 +110,14 @@ def file_name_part(text: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\((r|tm)\)", "", text.lower())).strip("-.")
 
 
+def parse_commit(line: str) -> dict[str, Any]:
+    """Fields of `Run` from a line of `git log --format='%H %cI %s'`, of which only the hash is needed."""
+    match = re.fullmatch(r"([0-9a-f]{7,64})(?: (\d{4}-\S+))?(?: (.*))?", line.strip())
+    if not match:
+        raise ValueError(f"a commit is given as 'HASH [ISO-TIME] [SUBJECT]', got {line!r}")
+    return dict(zip(("commit", "commit_time", "subject"), match.groups(), strict=True))
+
+
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Read a results file of any form."""
     return load_json(path, parse_run)

@@ -1,10 +1,11 @@
-"""`optimum-cli attune bench MODEL`: a causal language model on real text, stock against patched."""
+"""`optimum-cli attune bench MODEL`: a language model, encoder or classifier on real text, stock against patched."""
 
 import functools
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from datetime import datetime, timezone
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from ..backends import registry
 from ..benchmarking.environment import describe, versions
 from ..benchmarking.inventory import present_devices, usual_dtype
 from ..benchmarking.model_bench import BenchError, checkpoint, measure, text
-from ..benchmarking.model_bench.tasks import Generation, RewardPair, Sizes
+from ..benchmarking.model_bench.tasks import Generation, Inference, RewardPair, Sizes, Task, Training
+from ..benchmarking.results import BENCH_FORMAT, BENCH_VERSION, parse_commit
 from . import UsageError, print_json
 from ._console import device_words, section, size, table
 
-FORMAT, VERSION = "attune-bench", 1
+FORMAT, VERSION = BENCH_FORMAT, BENCH_VERSION
 DTYPES = ("float32", "bfloat16", "float16")
 DISAGREES = 1
 
@@ -34,7 +36,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch-size", metavar="N", type=_between(1, 4096), help="rows in a batch (default: by device)")
     add("--length", metavar="N", type=_between(measure.MIN_LENGTH, 2**20), help="tokens in the longest row")
     add("--new-tokens", metavar="N", type=_between(1, 2**16), help="tokens to generate for each prompt")
-    add("--rounds", metavar="N", type=_between(1, 1000), help="timed rounds (default: ten seconds' worth, 3 to 20)")
+    add("--rounds", metavar="N", type=_between(1, 1000), help="timed rounds (default: ten seconds' worth, 8 to 20)")
+    add(
+        "--commit", type=_commit, help="your code's, for the dashboard: as git log -1 --format='%%H %%cI %%s' prints it"
+    )
     add("--json", action="store_true", help="print JSON instead of text")
 
 
@@ -45,6 +50,13 @@ def _between(low: int, high: int) -> Callable[[str], int]:
         return int(word)
 
     return parse
+
+
+def _commit(line: str) -> dict[str, Any]:
+    try:
+        return parse_commit(line)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def run(args: Namespace) -> int:
@@ -91,28 +103,42 @@ def _bench(args: Namespace, progress: _Progress) -> tuple[dict[str, Any], str]:
     words = text.default_text() if args.text is None else text.read_text(args.text)
     config = checkpoint.load_config(args.model)
 
+    kind = checkpoint.kind_of(config) or checkpoint.CAUSAL
+    if args.new_tokens and kind is not checkpoint.CAUSAL:
+        raise UsageError(f"--new-tokens is for causal language models, and this {kind.name} generates nothing")
+
     progress(f"loading {args.model}")
-    tokens = torch.tensor(checkpoint.load_tokenizer(args.model)(words, add_special_tokens=False)["input_ids"])
+    tokenizer = checkpoint.load_tokenizer(args.model)
+    tokens = torch.tensor(tokenizer(words, add_special_tokens=False)["input_ids"])
     stock = checkpoint.load_model(args.model, config, dtype).to(device)
     sizes = measure.fitted_sizes(
         {name: getattr(args, name) for name in Sizes._fields},
         measure.default_sizes(stock, device),
         text_tokens=len(tokens),
-        positions=getattr(config.get_text_config(), "max_position_embeddings", None),
+        positions=checkpoint.positions_of(stock),
     )
     if tokens.max() >= (vocabulary := len(stock.get_input_embeddings().weight)):
         raise UsageError(f"the tokenizer of {args.model} gives ids past the model's vocabulary of {vocabulary:,}")
-    patched, report = measure.patched_twin(stock)
+    work: list[Task]
+    if kind is checkpoint.CAUSAL:
+        work = [RewardPair(tokens, sizes, device), Generation(tokens, sizes, device)]
+    else:
+        special = measure.special_tokens(tokenizer, stock.config.get_text_config())
+        work = [task(tokens, sizes, device, special) for task in (Training, Inference)]
+    patched, report = measure.patched_twin(stock, keeps_its_head=kind not in (checkpoint.CAUSAL, checkpoint.ENCODER))
     measure.settle(stock, tokens)
 
     tasks = {}
-    for task in (RewardPair(tokens, sizes, device), Generation(tokens, sizes, device)):
+    for task in work:
         task_progress = functools.partial(progress, f"{task.name.replace('_', ' ')}:")
         tasks[task.name] = measure.measure(task, stock, patched, args.rounds, task_progress)
     progress("done\n")
     result = {
         "model": args.model,
         "model_type": config.model_type,
+        "kind": kind.name,
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **(args.commit or {}),
         "parameters": stock.num_parameters(),
         "dtype": str(dtype).removeprefix("torch."),
         "stock_attention": stock.config._attn_implementation,
@@ -122,6 +148,7 @@ def _bench(args: Namespace, progress: _Progress) -> tuple[dict[str, Any], str]:
         "versions": versions(),
         **sizes._asdict(),
         "prompt_length": sizes.prompt_length,
+        **({} if kind is checkpoint.CAUSAL else {"new_tokens": None, "prompt_length": None}),
         "report": report.to_dict(),
         "tasks": tasks,
     }
@@ -139,20 +166,17 @@ def _show(result: dict[str, Any], report: str) -> None:
     section(result["model"], f"{result['model_type']}, {millions:,.1f}M parameters, {result['dtype']}", setting)
     section("Patch report", "", report.rstrip())
 
-    rows, length = result["batch_size"], result["length"]
-    pair, generation = result["tasks"][RewardPair.name], result["tasks"][Generation.name]
-    section(
-        "Reward pair",
-        f"two forwards of {rows} x {length:,} tokens, {pair['padding']:.0%} padding, and one backward",
-        _figures(pair),
-        _agreement(pair),
-    )
-    section(
-        "Generation",
-        f"{rows} x {result['new_tokens']:,} greedy tokens, after prompts of up to {result['prompt_length']:,}",
-        _figures(generation),
-        _agreement(generation),
-    )
+    for name, task in result["tasks"].items():
+        section(name.replace("_", " ").capitalize(), _work(name, task, result), _figures(task), _agreement(task))
+
+
+def _work(name: str, task: dict[str, Any], result: dict[str, Any]) -> str:
+    rows = result["batch_size"]
+    if name == Generation.name:
+        return f"{rows} x {result['new_tokens']:,} greedy tokens, after prompts of up to {result['prompt_length']:,}"
+    forwards = "two forwards" if name == RewardPair.name else "one forward"
+    batch = f"{rows} x {result['length']:,} tokens, {task['padding']:.0%} padding"
+    return f"{forwards} of {batch}" + ", and one backward" * (name != Inference.name)
 
 
 def _figures(task: dict[str, Any]) -> Group:

@@ -7,6 +7,7 @@ import transformers
 
 from ..benchmarking.model_bench import BenchError
 from ..benchmarking.model_bench.checkpoint import failing_as, has_safetensors, read_config, require_safetensors
+from ..benchmarking.model_bench.contradictions import require_fitting_weights
 
 # A configuration that names no known class gets the first of these that it has.
 _HEADS = (
@@ -26,12 +27,12 @@ def load(name: str, dtype: torch.dtype, with_weights: bool) -> Any:
     # A configuration may name a kernel on the Hub.
     options = {"dtype": dtype, "attn_implementation": None, "experts_implementation": None}
     if not with_weights:
-        with failing_as(f"cannot build {name}"):
+        with failing_as(f"cannot build {name}", config):
             return model_class._from_config(config, **options)
     if getattr(config, "quantization_config", None):
         raise BenchError(f"{name} is quantized; use --random-weights, or load it and call attune.check in Python")
     try:
-        with failing_as(f"cannot load the weights of {name}"):
+        with failing_as(f"cannot load the weights of {name}", config):
             require_safetensors(name, config)
             if not has_safetensors(name):
                 raise BenchError(f"{name} has no safetensors weights, and this command never unpickles a file")
@@ -42,10 +43,10 @@ def load(name: str, dtype: torch.dtype, with_weights: bool) -> Any:
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, with their cause.
                 **options,
             )
-        if missing := sorted(loading["missing_keys"]):
-            raise BenchError(f"{name} lacks {len(missing)} of {model_class.__name__}'s weights, such as {missing[0]}")
+        require_fitting_weights(name, model, loading, model_class.__name__)
     except BenchError as error:
         raise BenchError(f"{str(error).rstrip('.')}; --random-weights needs the configuration only") from error
     return model

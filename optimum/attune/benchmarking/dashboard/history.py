@@ -4,6 +4,7 @@ The verdict is that of `compare`. A history adds three things that two runs cann
 each too small, how much a benchmark wanders from run to run, and that two runs are of the same code.
 """
 
+import functools
 import itertools
 import math
 import statistics
@@ -61,11 +62,12 @@ class History:
                 self.positions[benchmark.name].append(position)
         self._machines: dict[tuple[int, int], Machine] = {}
         self._among: dict[tuple[int, int], int] = {}
-        self.verdicts = {
-            name: self._verdicts(name)
-            for name, positions in self.positions.items()
-            if not self.cases[positions[-1]].is_reference(self.cases[positions[-1]].by_name[name])
-        }
+
+    @functools.cached_property
+    def verdicts(self) -> dict[str, Verdicts]:
+        """By name, on all but the references."""
+        latest = {name: self.cases[positions[-1]] for name, positions in self.positions.items()}
+        return {name: self.verdicts_on(name) for name, it in latest.items() if not it.is_reference(it.by_name[name])}
 
     def _machine(self, base: int, run: int) -> Machine:
         if (base, run) not in self._machines:
@@ -75,7 +77,7 @@ class History:
             self._among[base, run] = max(sum(1 for _ in shared), 1)
         return self._machines[base, run]
 
-    def _verdicts(self, name: str) -> Verdicts:
+    def verdicts_on(self, name: str) -> Verdicts:
         found = Verdicts([], [])
         for metric in METRICS:
             positions = [i for i in self.positions[name] if metric != MEMORY or self.cases[i].by_name[name].memory]

@@ -5,7 +5,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const form = document.getElementById("filters");
 const find = (selector) => document.querySelector(selector);
 const FULL_BAR = { least: 1.5, most: 4 }; // The ratio, or its inverse, at which a table's bars end.
-const LISTED_REGRESSIONS = 200;
+const LISTED = 500; // The longest that a list gets.
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -27,6 +27,7 @@ function inUnits(value, units, step, isTick) {
 }
 const duration = (seconds, isTick) => inUnits(seconds && seconds * 1e9, ["ns", "µs", "ms", "s"], 1000, isTick);
 const bytes = (count, isTick) => inUnits(count, ["B", "KiB", "MiB", "GiB", "TiB"], 1024, isTick);
+const peak = (one, run) => (one.memory[run] == null && one.median[run] != null ? "not measured" : bytes(one.memory[run]));
 const times = (ratio) => (ratio == null ? "–" : `${ratio < 0.1 ? ratio.toPrecision(2) : ratio.toFixed(ratio < 10 ? 2 : 1)}×`);
 const percent = (ratio) => `${ratio >= 1 ? "+" : ""}${((ratio - 1) * 100).toFixed(1)}%`;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -39,50 +40,145 @@ const METRICS = {
   memory: { values: (rival) => rival.memory, format: bytes, anchor: 0, steps: Array.from({ length: 48 }, (_, power) => 2 ** power) },
 };
 
-// Filters, which the address keeps so that a view can be linked to
+// The summary's entries, each beside the benchmark that it is about
 
+const LISTS = { regressions: data.summary.regressions, behind: data.summary.behind_peer, noisy: data.summary.too_noisy };
+
+function attachEntries() {
+  const rivals = new Map();
+  for (const setup of data.setups) {
+    for (const rival of setup.cases.flatMap((task) => task.rivals)) {
+      rivals.set(JSON.stringify([setup.machine, setup.libraries, rival.benchmark]), rival);
+      for (const list of Object.keys(LISTS)) rival[list] = [];
+    }
+  }
+  for (const [list, entries] of Object.entries(LISTS)) {
+    for (const [rank, entry] of entries.entries()) {
+      rivals.get(JSON.stringify([entry.device, entry.libraries, entry.benchmark]))[list].push({ ...entry, rank });
+    }
+  }
+}
+
+// Filters, which the address keeps so that a view can be linked to, and gone back to
+
+const wanted = () => new URLSearchParams(location.hash.slice(1));
+const CHOICES = { device: "device", rival: "implementation", metric: "metric" };
+
+/** A name that the page does not know stays chosen and matches nothing, so that no other view passes for it. */
 function readAddress() {
-  const wanted = new URLSearchParams(location.hash.slice(1));
-  for (const name of ["search", "device", "rival", "metric"]) form.elements[name].value = wanted.get(name) ?? "";
-  for (const select of form.querySelectorAll("select")) select.selectedIndex = Math.max(select.selectedIndex, 0);
-  form.elements.regressed.checked = wanted.has("regressed");
+  const address = wanted();
+  const problems = [];
+  for (const option of form.querySelectorAll("option.unknown")) option.remove();
+  form.elements.search.value = address.get("search") ?? "";
+  form.elements.regressed.checked = address.has("regressed");
+  for (const [name, noun] of Object.entries(CHOICES)) {
+    const [field, given] = [form.elements[name], address.get(name) ?? ""];
+    const value = name === "metric" && given === "time" ? "" : given;
+    const isListed = [...field].some((choice) => choice.value === value);
+    if (!isListed && name !== "metric") field.add(element("option", { className: "unknown", value }, value));
+    field.value = isListed || name !== "metric" ? value : "";
+    const isMachine = name === "device" && data.setups.some((setup) => setup.machine === value);
+    if (!isListed && !isMachine) problems.push(`Unknown ${noun} “${value}”: these results have none of that name.`);
+  }
+  find("#unknown").textContent = problems.join(" ");
+  find("#unknown").hidden = !problems.length;
 }
 
-function writeAddress() {
-  const chosen = [...new FormData(form)].filter(([, value]) => value);
-  history.replaceState(null, "", `#${new URLSearchParams(chosen)}`);
+function addressOf(...more) {
+  return `#${new URLSearchParams([...new FormData(form), ...more].filter(([, value]) => value))}`;
 }
 
-/** The cases that pass the filters, each with the rivals to show. */
+// Each change is a step for Back. A word that is typed is one step, not one for each letter.
+let isTyping = false;
+function onInput({ target }) {
+  const isSearch = target === form.elements.search;
+  history[isSearch && isTyping ? "replaceState" : "pushState"](null, "", addressOf());
+  showAddress();
+  isTyping = isSearch;
+}
+
+function showAddress() {
+  isTyping = false;
+  readAddress();
+  render();
+  const list = wanted().get("list");
+  for (const name of Object.keys(LISTS)) find(`#${name}`).classList.toggle("opened", name === list);
+  if (Object.hasOwn(LISTS, list ?? "")) jumpTo(find(`#${list}`));
+}
+
+function jumpTo(target, focused = target) {
+  target.scrollIntoView();
+  focused.focus({ preventScroll: true });
+}
+
+const searchWords = () => form.elements.search.value.toLowerCase().split(/\s+/);
+const holdsAll = (text, words) => words.every((word) => text.includes(word));
+const isNamed = (setup, task, rival, words) => holdsAll(`${task.name} ${rival.name} ${setup.machine}`.toLowerCase(), words);
+
+/** A search that names no benchmark is one for commits. Then this tells whether a commit matches. */
+function commitSearch() {
+  const words = searchWords();
+  const names = (setup) => setup.cases.some((task) => task.rivals.some((rival) => isNamed(setup, task, rival, words)));
+  if (data.setups.some(names)) return null;
+  return ({ commit, label, subject }) => holdsAll(`${commit ?? label ?? ""} ${subject ?? ""}`.toLowerCase(), words);
+}
+
+/** The cases that pass the filters, each with the rivals and entries to show, and the run to show first. */
 function selection() {
-  const { search, device, rival, regressed } = Object.fromEntries(new FormData(form));
-  const words = search.toLowerCase().split(/\s+/);
+  const { device, rival, regressed } = Object.fromEntries(new FormData(form));
+  const [words, isCommit] = [searchWords(), commitSearch()];
   return data.setups
-    .filter((setup) => !device || setupName(setup) === device)
-    .flatMap((setup) =>
-      setup.cases.map((task) => {
-        const rivals = task.rivals.filter((one) => {
-          const haystack = `${task.name} ${one.name} ${setup.machine}`.toLowerCase();
-          return (!rival || one.name === rival) && words.every((word) => haystack.includes(word));
-        });
-        return { setup, task, rivals };
-      }),
-    )
-    .filter(({ rivals }) => rivals.some((one) => !regressed || one.regressions.length));
+    .filter((setup) => !device || [setupName(setup), setup.machine].includes(device))
+    .flatMap((setup) => {
+      const runs = isCommit ? [...setup.runs.keys()].filter((run) => isCommit(setup.runs[run])) : [];
+      const covers = (entry) => !isCommit || runs.includes(entry.position) || entry.commits?.some(isCommit);
+      const runOf = (one) =>
+        runs.findLast((run) => one.median[run] != null) ?? [...one.regressions, ...one.noisy].find(covers)?.position;
+      return setup.cases.map((task) => {
+        const matches = (one) => (isCommit ? runOf(one) != null : isNamed(setup, task, one, words));
+        const rivals = task.rivals.filter((one) => (!rival || one.name === rival) && matches(one));
+        return { setup, task, rivals, covers, run: isCommit && rivals.length ? runOf(rivals[0]) : task.last };
+      });
+    })
+    .filter(({ rivals, covers }) => rivals.some((one) => !regressed || one.regressions.some(covers)));
 }
 
-function linkTo(view, text) {
-  return element("button", { className: "link", type: "button", onclick: () => view.card.scrollIntoView() }, text);
+function showFoundCommits() {
+  const isCommit = commitSearch();
+  const known = [...data.setups.flatMap((setup) => setup.runs), ...Object.values(LISTS).flat().flatMap((entry) => entry.commits ?? [])];
+  const found = isCommit ? known.filter(isCommit).map((one) => `${one.commit?.slice(0, 7) ?? one.label} ${one.subject}`) : [];
+  const distinct = [...new Set(found)];
+  find("#found").textContent = `${counted(distinct.length, "commit")} found: ${distinct.slice(0, 5).join("; ")}${distinct.length > 5 ? "; …" : ""}`;
+  find("#found").hidden = !distinct.length;
+}
+
+function linkTo(view, text, run = view.run) {
+  const onclick = () => (selectRun(view, run), jumpTo(view.card, view.plot));
+  return element("button", { className: "link", type: "button", onclick }, text);
 }
 
 // At a glance
+
+const peerAt = (task, run) => task.rivals[task.best_peers[run]];
+
+/** The run before `run` that had a best peer, if that was another one. */
+function otherPeerBefore(task, run) {
+  const before = task.best_peers.findLastIndex((peer, other) => other < run && peer != null);
+  return before >= 0 && peerAt(task, run) && peerAt(task, before) !== peerAt(task, run) ? before : null;
+}
+
+function formerRatio(task, rival, run) {
+  const before = otherPeerBefore(task, run);
+  if (before == null || rival.ratio?.[before] == null) return null;
+  return element("span", { className: "note line" }, `before: ${times(rival.ratio[before])} against ${peerAt(task, before).name}`);
+}
 
 const isStale = (view) => view.task.last < view.setup.runs.length - 1;
 const leadOf = (view, rival) => Math.abs(Math.log(rival.ratio[view.task.last]));
 
 function glanceRow(view, rival, fullLead) {
-  const { last, rivals, best_peer } = view.task;
-  const [peer, ratio] = [rivals[best_peer], rival.ratio[last]];
+  const { last, rivals } = view.task;
+  const [peer, ratio] = [peerAt(view.task, last), rival.ratio[last]];
   const isLevel = Math.abs(ratio - 1) <= data.threshold;
   const isUnsure = !isLevel && !rival.differs;
   const verdict = isLevel || isUnsure ? "level" : ratio > 1 ? "faster" : "slower";
@@ -92,18 +188,18 @@ function glanceRow(view, rival, fullLead) {
   const name = linkTo(view, view.task.name);
   name.append(note(isUsual ? null : ` ${rival.name}`, isStale(view) ? "\u00a0†" : null));
   const against = element("span", { className: "note narrow" }, `against ${peer.name}`);
-  const figures = (one) => `${one.name}: ${duration(one.median[last])}, ${bytes(one.memory[last])}`;
+  const figures = (one) => `${one.name}: ${duration(one.median[last])}, ${peak(one, last)}`;
   return element(
     "tr",
     { title: `${figures(rival)}\n${figures(peer)}\nat ${view.setup.runs[last].label}` },
-    cell("", name, against),
+    cell("", name, against, formerRatio(view.task, rival, last)),
     cell("peer note wide", peer.name),
     cell(`bar ${verdict}`, element("div", { className: "track" }, bar)),
     cell(`ratio ${verdict}`, `${isUnsure ? "~" : ""}${times(ratio)}`),
     cell("roomy", duration(rival.median[last])),
     cell("roomy note", duration(peer.median[last])),
-    cell("roomy", bytes(rival.memory[last])),
-    cell("roomy note", bytes(peer.memory[last])),
+    cell("roomy", peak(rival, last)),
+    cell("roomy note", peak(peer, last)),
   );
 }
 
@@ -118,7 +214,7 @@ function showGlance(views) {
     const longest = rows.reduce((lead, row) => Math.max(lead, leadOf(...row)), Math.log(FULL_BAR.least));
     const fullLead = Math.min(longest, Math.log(FULL_BAR.most));
     const figures = ["time", "peer's", "memory", "peer's"].map((title) => ["roomy", title]);
-    const key = rows.some(([view]) => isStale(view)) ? "† last measured before the latest run" : "";
+    const key = rows.some(([view]) => isStale(view)) ? "case († last measured before the latest run)" : "case";
     const titles = header(["", key], ["peer wide", "best peer"], ["", ""], ["", "speed"], ...figures);
     const title = element("h3", {}, setup.machine, " ", note(setup.libraries));
     const table = element("table", {}, titles, ...rows.map((row) => glanceRow(...row, fullLead)));
@@ -128,34 +224,78 @@ function showGlance(views) {
   find("#glance").hidden = !cards.length;
 }
 
-// Regressions
+// The answer, and its three lists
 
-function showRegressions(views) {
-  const found = views.flatMap((view) =>
-    view.rivals.flatMap((rival) => rival.regressions.map((step) => ({ view, rival, step }))),
-  );
-  const order = ({ view, step }) => view.setup.runs[step.run].order;
-  const items = found
-    .sort((a, b) => order(b) - order(a) || b.step.ratio - a.step.ratio)
-    .slice(0, LISTED_REGRESSIONS)
-    .map(({ view, rival, step }) => {
-      const base = `since ${view.setup.runs[step.base].label}${step.yardstick ? `, relative to ${step.yardstick}` : ""}`;
-      return element(
-        "li",
-        {},
-        element("b", { className: "slower" }, percent(step.ratio)),
-        linkTo(view, rival.name === view.task.name ? rival.name : `${view.task.name}: ${rival.name}`),
-        element("p", {}, ...commitWords(view.setup.runs[step.run])),
-        note(`${percent(step.low)} to ${percent(step.high)} ${base} · ${view.setup.machine}`),
-      );
-    });
-  const listed = found.length > items.length ? `the latest ${items.length} of ${found.length}; ` : "";
-  const rule = `over ${+(data.threshold * 100).toFixed(1)}% slower than the run before`;
+/** Only the runs are measured, so any commit between two of them may be the cause. */
+function commitRange({ runs }, entry) {
+  const [base, head] = [runs[entry.previous_position], runs[entry.position]];
+  const count = entry.commits?.length;
+  if (count === 1) return element("p", {}, ...commitWords(head), note(` after ${base.label}`));
+  const range = [element("code", {}, `${base.label}..${head.label}`), ` ${count ? counted(count, "commit") : "the runs"}`];
+  const end = note([count ? "up to" : "ending with", head.date, head.subject].filter(Boolean).join(" "));
+  if (!count) return element("p", {}, range[0], " ", head.date || head.subject ? end : null);
+  const details = element("details", {}, element("summary", {}, ...range, " ", end));
+  const line = ({ commit, subject }) => element("p", { className: "note" }, element("code", {}, commit.slice(0, 7)), ` ${subject}`);
+  details.addEventListener("toggle", () => details.append(...entry.commits.map(line)), { once: true });
+  return details;
+}
+
+function listItem({ view, rival, entry }, figure, className, ...details) {
+  const name = rival.name === view.task.name ? rival.name : `${view.task.name}: ${rival.name}`;
+  return element("li", {}, element("b", { className }, figure), linkTo(view, name, entry.position), ...details);
+}
+
+function stepItem(found, className) {
+  const { view, rival, entry } = found;
+  const figure = (run) => (entry.metric === "memory" ? bytes(rival.memory[run]) : duration(rival.median[run]));
+  const facts = [
+    `${entry.metric} ${figure(entry.previous_position)} → ${figure(entry.position)}`,
+    entry.high != null && entry.low < entry.high && `${percent(entry.low)} to ${percent(entry.high)}`,
+    entry.remark,
+    entry.recovered && "recovered since",
+    view.setup.machine,
+  ];
+  return listItem(found, percent(entry.ratio), className, commitRange(view.setup, entry), note(facts.filter(Boolean).join(" · ")));
+}
+
+function behindItem(found) {
+  const { view, entry } = found;
+  const words = `against ${entry.peer} at ${view.setup.runs[entry.position].label} · ${view.setup.machine}`;
+  return listItem(found, times(entry.speed), "slower", element("p", { className: "note" }, words));
+}
+
+/** Fills a list, in the summary's order, and gives all its entries. */
+function showList(list, views, item, heading) {
+  const found = views
+    .flatMap((view) => view.rivals.flatMap((rival) => rival[list].filter(view.covers).map((entry) => ({ view, rival, entry }))))
+    .sort((a, b) => a.entry.rank - b.entry.rank);
+  find(`#${list} h2 .note`).textContent = (found.length > LISTED ? `the first ${LISTED} of ${found.length}; ` : "") + heading(found.length);
+  find(`#${list} ul`).replaceChildren(...found.slice(0, LISTED).map(item));
+  find(`#${list} ul`).hidden = !found.length;
+  return found;
+}
+
+function showCount(list, count, words, className) {
+  const link = find(`#answer [data-list=${list}]`);
+  link.href = addressOf(["list", list]);
+  link.onclick = () => void (link.hash === location.hash && showAddress());
+  link.replaceChildren(element("b", { className: count ? className : "level" }, count.toLocaleString("en")), ` ${words}`);
+}
+
+function showAnswer(views) {
+  const rule = `over ${+(data.threshold * 100).toFixed(1)}% more time or memory than before`;
   const hasHistory = views.some((view) => view.setup.runs.length > 1);
-  const none = hasHistory ? `none: no benchmark is shown to be ${rule}` : "none: each device has one run so far";
-  find("#regressions .note").textContent = items.length ? listed + rule : none;
-  find("#regressions ul").replaceChildren(...items);
-  find("#regressions ul").hidden = !items.length;
+  const none = hasHistory ? `none is shown to take ${rule}` : "none: each device has one run so far";
+  const regressed = (found) => stepItem(found, found.entry.recovered ? "level" : "slower");
+  const regressions = showList("regressions", views, regressed, (count) => (count ? `${rule}; the largest first` : none)).length;
+  const behind = showList("behind", views, behindItem, (count) => (count ? "in the latest run; the furthest first" : "none")).length;
+  const once = data.summary.measured_once.length;
+  const others = once ? `. In all the results, ${counted(once, "benchmark")} had one run only` : "";
+  const doubt = (count) => (count ? "the latest run may hide a slowdown; the largest change first" : "none") + others;
+  const noisy = new Set(showList("noisy", views, (found) => stepItem(found, "level"), doubt).map(({ rival }) => rival)).size;
+  showCount("regressions", regressions, regressions === 1 ? "regression" : "regressions", "slower");
+  showCount("behind", behind, `${behind === 1 ? "case" : "cases"} behind a peer`, "slower");
+  showCount("noisy", noisy, "too noisy to judge", "");
 }
 
 // History
@@ -169,20 +309,35 @@ function colourOf(task, rival) {
   return palette[task.rivals.filter((one) => isOurs(one) === isOurs(rival)).indexOf(rival) % palette.length];
 }
 
+const MEMORY_WORDS = { slower: "more", faster: "less" };
+
+/** A regression wherever it is, and every verdict at the latest run. */
+function verdictsAt(rival, run) {
+  const named = (metric, words) => (metric === "memory" ? `memory ${MEMORY_WORDS[words] ?? words}` : words);
+  const steps = rival.regressions.filter((step) => step.position === run);
+  const others = rival.latest
+    .filter((step) => step.run === run && step.verdict !== "slower" && (step.metric === "time" || step.verdict !== "unchanged"))
+    .map((step) => named(step.metric, step.verdict) + (step.remark && ` (${step.remark})`));
+  return [
+    ...steps.map((step) => element("b", { className: "slower" }, ` ${named(step.metric, percent(step.ratio))}`)),
+    others.length ? element("span", { className: "note line" }, others.join("; ")) : null,
+  ];
+}
+
 function legendRow(view, rival, run) {
-  const step = rival.regressions.find((one) => one.run === run);
   const swatch = element("i", { className: `swatch ${rival.role === "peer" ? "dashed" : ""}` });
   swatch.style.color = colourOf(view.task, rival);
-  const remarks = [rival.role === "peer" && "peer", run === view.task.last && rival.facts].filter(Boolean).join(", ");
+  const role = rival === peerAt(view.task, run) ? "best peer" : rival.role === "peer" && "peer";
+  const remarks = [role, run === view.task.last && rival.facts].filter(Boolean).join(", ");
   const measured = rival.median[run] != null;
   return element(
     "tr",
     {},
-    cell("", swatch, rival.name, " ", note(remarks), step && element("b", { className: "slower" }, ` ${percent(step.ratio)}`)),
+    cell("", swatch, rival.name, " ", note(remarks), ...verdictsAt(rival, run), formerRatio(view.task, rival, run)),
     cell("", duration(rival.median[run])),
     cell("wide note", measured ? `±${((50 * (rival.q3[run] - rival.q1[run])) / rival.median[run]).toFixed(1)}%` : "–"),
     cell("", times(rival.ratio?.[run])),
-    cell("", bytes(rival.memory[run])),
+    cell("", peak(rival, run)),
     cell("wide note", duration(rival.first_call[run])),
   );
 }
@@ -190,18 +345,62 @@ function legendRow(view, rival, run) {
 function showLegend(view, run) {
   if (view.shownRun === run) return;
   view.shownRun = run;
+  const peer = peerAt(view.task, run);
   view.commit.replaceChildren(...commitWords(view.setup.runs[run]));
   view.legend.replaceChildren(
-    header(["", ""], ["", "median"], ["wide", "spread"], ["", "vs peer"], ["", "memory"], ["wide", "first call"]),
+    header(["", ""], ["", "median"], ["wide", "spread"], ["against", `vs ${peer?.name ?? "peer"}`], ["", "memory"], ["wide", "first call"]),
     ...view.rivals.map((rival) => legendRow(view, rival, run)),
   );
 }
 
-/** Rings each regression, and names its commit where the name before it leaves room. */
+/** The run that a chart's table returns to when the pointer leaves, and that a screen reader reads out. */
+function selectRun(view, run) {
+  const metric = METRICS[form.elements.metric.value];
+  const figures = view.rivals.map((rival) => `${rival.name} ${metric.format(metric.values(rival)?.[run])}`);
+  view.run = run;
+  Object.assign(view.plot, { ariaValueNow: run, ariaValueText: `${view.setup.runs[run].label}: ${figures.join(", ")}` });
+  if (view.chart && view.setup.runs.length > 1) view.chart.setCursor({ left: view.chart.valToPos(run, "x"), top: 0 }, false);
+  showLegend(view, run);
+}
+
+function onChartKey(view, event) {
+  const runs = [...view.setup.runs.keys()].filter((run) => view.rivals.some((rival) => rival.median[run] != null));
+  const [earlier, later] = [runs.findLast((run) => run < view.run), runs.find((run) => run > view.run)];
+  const moves = { ArrowLeft: earlier, ArrowRight: later, Home: runs[0], End: runs.at(-1) };
+  if (!Object.hasOwn(moves, event.key) || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  selectRun(view, moves[event.key] ?? view.run);
+}
+
+/** A speed against another peer is another quantity, so each peer is named where it takes over. */
+function markPeers(chart, { task }) {
+  const { ctx, bbox } = chart;
+  const changes = [...task.best_peers.keys()].filter((run) => otherPeerBefore(task, run) != null);
+  if (!changes.length) return;
+  ctx.save();
+  ctx.fillStyle = colour("note");
+  ctx.font = `${11 * uPlot.pxRatio}px ${getComputedStyle(document.body).fontFamily}`;
+  ctx.textBaseline = "bottom";
+  let freeUpTo = Infinity;
+  for (const run of [task.best_peers.findIndex((peer) => peer != null), ...changes].reverse()) {
+    const [x, label] = [chart.valToPos(run, "x", true), ` ${peerAt(task, run).name} `];
+    if (x < bbox.left || x > bbox.left + bbox.width) continue;
+    const width = ctx.measureText(label).width;
+    const left = Math.min(x, bbox.left + bbox.width - width);
+    ctx.fillRect(x, bbox.top, 1, bbox.height);
+    if (left + width > freeUpTo) continue;
+    ctx.textAlign = "left";
+    ctx.fillText(label, (freeUpTo = left), bbox.top + bbox.height);
+  }
+  ctx.restore();
+}
+
+/** Rings each regression, and names its run where the name before it leaves room. */
 function markRegressions(chart, view, rivals, metric) {
   const { ctx, bbox } = chart;
   const pixel = uPlot.pxRatio;
-  const marks = rivals.flatMap((rival) => rival.regressions.map(({ run }) => [run, metric.values(rival)[run]]));
+  const isShown = (step) => (step.metric === "memory") === (metric === METRICS.memory);
+  const marks = rivals.flatMap((rival) => rival.regressions.filter(isShown).map(({ position }) => [position, metric.values(rival)[position]]));
   ctx.save();
   ctx.strokeStyle = ctx.fillStyle = colour("slower");
   ctx.font = `${11 * pixel}px ui-monospace, monospace`;
@@ -252,7 +451,7 @@ function drawChart(view) {
   const metric = METRICS[form.elements.metric.value];
   const runs = view.setup.runs;
   const rivals = view.rivals.filter((rival) => metric.values(rival)?.some((value) => value != null));
-  if (!rivals.length) return view.plot.replaceChildren(note("Not recorded for this benchmark."));
+  if (!rivals.length) return view.plot.replaceChildren(note("Not measured for this benchmark."));
 
   // In a history of one run, the rivals stand side by side instead of hiding each other.
   const isLone = runs.length === 1;
@@ -312,19 +511,28 @@ function drawChart(view) {
     hooks: {
       draw: [
         (chart) => markLoneSpreads(chart, view, metric.spread ? rivals : [], placeOf),
-        (chart) => markRegressions(chart, view, metric === METRICS.memory ? [] : rivals, metric),
+        (chart) => markRegressions(chart, view, rivals, metric),
+        (chart) => metric === METRICS.ratio && markPeers(chart, view),
       ],
-      setCursor: [(chart) => showLegend(view, isLone ? 0 : (chart.cursor.idx ?? view.task.last))],
+      setCursor: [(chart) => showLegend(view, isLone ? 0 : (chart.cursor.idx ?? view.run))],
     },
   };
   view.chart = new uPlot(options, [places, ...columns], view.plot);
 }
 
 function historyCard(view) {
-  view.plot = element("div", { className: "chart", role: "img", ariaLabel: `History of ${view.task.name}` });
+  view.plot = element("div", {
+    className: "chart",
+    role: "slider",
+    tabIndex: 0,
+    ariaLabel: `History of ${view.task.name}; the arrow keys choose a run`,
+    ariaValueMin: 0,
+    ariaValueMax: view.setup.runs.length - 1,
+    onkeydown: (event) => onChartKey(view, event),
+  });
   view.commit = element("p", { className: "commit note" });
   view.legend = element("table", {});
-  showLegend(view, view.task.last);
+  selectRun(view, view.run);
   const title = element("h3", {}, view.task.name, " ", note(setupName(view.setup)));
   return (view.card = element("article", { className: "card" }, title, view.plot, view.commit, view.legend));
 }
@@ -349,7 +557,8 @@ function render() {
   const views = selection();
   find("#history .content").replaceChildren(...views.map(historyCard));
   showGlance(views);
-  showRegressions(views);
+  showAnswer(views);
+  showFoundCommits();
   find("main").hidden = !views.length;
   find("#nothing").hidden = views.length > 0 || !data.setups.length;
   shown = new Map(views.map((view) => [view.plot, view]));
@@ -372,12 +581,13 @@ function matrixEntry({ status, counts, reasons, cells }) {
 
 function showMatrix({ columns, rows }) {
   const titles = columns.map(({ name, origin }) => element("th", {}, element("b", {}, name), element("p", {}, origin)));
+  const rowName = (name) => element("td", { role: "rowheader" }, name);
   find("#matrix table").append(
-    element("tr", {}, element("th", {}), element("th", {}, "backend"), ...titles),
-    ...rows.map((row) => element("tr", {}, cell("", row.subject), cell("", row.backend), ...row.entries.map(matrixEntry))),
+    element("tr", {}, element("th", {}, "subject"), element("th", {}, "backend"), ...titles),
+    ...rows.map((row) => element("tr", {}, rowName(row.subject), rowName(row.backend), ...row.entries.map(matrixEntry))),
   );
   find("#matrix").hidden = find("#to-matrix").hidden = false;
-  find("#to-matrix").onclick = () => find("#matrix").scrollIntoView();
+  find("#to-matrix").onclick = () => jumpTo(find("#matrix"));
 }
 
 function start() {
@@ -395,14 +605,15 @@ function start() {
   if (data.matrix) showMatrix(data.matrix);
 
   form.onsubmit = (event) => event.preventDefault();
-  document.addEventListener("input", () => (writeAddress(), render()));
-  addEventListener("hashchange", () => (readAddress(), render()));
+  document.addEventListener("input", onInput);
+  form.elements.search.onblur = () => (isTyping = false);
+  addEventListener("hashchange", showAddress);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", render);
   new ResizeObserver(() => {
     for (const { chart, plot } of shown.values()) chart?.setSize({ width: plot.clientWidth, height: plot.clientHeight });
   }).observe(find("#history"));
-  readAddress();
-  render();
+  attachEntries();
+  showAddress();
 }
 
 start();

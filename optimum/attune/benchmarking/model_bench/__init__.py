@@ -1,4 +1,4 @@
-"""A pretrained causal language model on real text, stock against patched."""
+"""A pretrained language model, encoder or classifier on real text, stock against patched."""
 
 
 class BenchError(ValueError):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,14 @@ from ... import patch
 from ..inventory import own_memory
 from ..timing import Timing, time_rivals
 from . import BenchError
-from .tasks import Generation, RewardPair, Sizes
+from .tasks import Sizes, SpecialTokens, Task
 
 MIN_LENGTH = 16
 HOST_SIZES = Sizes(batch_size=2, length=128, new_tokens=16)
 ACCELERATOR_SIZES = [Sizes(*shape, 64) for shape in ((8, 2048), (8, 1024), (4, 1024), (2, 1024), (2, 512), (2, 128))]
 # About how many values a decoder layer saves for backward, per token and unit of width.
 SAVED_PER_WIDTH = 40
-TIMED_SECONDS, MIN_ROUNDS, MAX_ROUNDS = 10.0, 3, 20
+TIMED_SECONDS, MIN_ROUNDS, MAX_ROUNDS = 10.0, 8, 20
 
 
 def default_sizes(model: Any, device: torch.device) -> Sizes:
@@ -53,12 +54,24 @@ def fitted_sizes(asked: dict[str, int | None], defaults: Sizes, text_tokens: int
     return sizes
 
 
-def patched_twin(stock: Any) -> tuple[Any, Any]:
+def patched_twin(stock: Any, keeps_its_head: bool = False) -> tuple[Any, Any]:
     """A patched copy on the same weights, so that both models fit wherever one does, and its report."""
     twin = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
     report = patch(twin)
-    patch(twin.base_model, skip_padding=True)  # The reward pair's own head reads real tokens only.
+    if not keeps_its_head:  # The tasks' own heads read real tokens only.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "skip_padding=True")  # It is not the user who asks.
+            of_base = patch(twin.base_model, skip_padding=True)
+        report = of_base if twin.base_model is twin else report
     return twin, report
+
+
+def special_tokens(tokenizer: Any, config: Any) -> SpecialTokens:
+    bare, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+    if getattr(config, "pad_token_id", None) is None:  # A decoder's classifier finds a row's end by this.
+        config.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+    return SpecialTokens(whole[:start], whole[start + len(bare) :], config.pad_token_id)
 
 
 @torch.no_grad()
@@ -68,7 +81,8 @@ def settle(model: Any, tokens: torch.Tensor) -> None:
     In a process's first threaded call of a function such as cos, MKL can compute one thread's share to only half
     the digits. That error would be stock's, and would be reported as the patch's.
     """
-    model.base_model(input_ids=tokens[None, :MIN_LENGTH].to(model.device), use_cache=False)
+    cache = {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
+    model.base_model(input_ids=tokens[None, :MIN_LENGTH].to(model.device), **cache)
 
 
 def error_limit(quantity: str, dtype: torch.dtype) -> float:
@@ -77,7 +91,7 @@ def error_limit(quantity: str, dtype: torch.dtype) -> float:
 
 
 def measure(
-    task: RewardPair | Generation, stock: Any, patched: Any, rounds: int | None, progress: Callable[[str], None]
+    task: Task, stock: Any, patched: Any, rounds: int | None, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     """One task's agreement, speed and memory."""
     first_results, agreement = [], {}

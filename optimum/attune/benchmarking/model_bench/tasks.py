@@ -1,4 +1,4 @@
-"""The two pieces of work that are measured, and how their results are compared."""
+"""The pieces of work that are measured, and how their results are compared."""
 
 import math
 from collections.abc import Iterable
@@ -23,6 +23,14 @@ class Batch(NamedTuple):
     attention_mask: Tensor
 
 
+class SpecialTokens(NamedTuple):
+    """What a tokenizer puts around a row, and what fills it up."""
+
+    before: list[int]
+    after: list[int]
+    pad: int
+
+
 def ragged_lengths(count: int, longest: int) -> list[int]:
     """Evenly spread from `longest` to an eighth of it."""
     return [max(2, round(length)) for length in torch.linspace(longest, longest / 8, count).tolist()]
@@ -35,11 +43,11 @@ def passages(tokens: Tensor, lengths: list[int]) -> list[Tensor]:
     return [tokens[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
 
-def padded(rows: list[Tensor], side: str, device: torch.device) -> Batch:
-    def pad(sequences: list[Tensor]) -> Tensor:
-        return torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_side=side).to(device)
+def padded(rows: list[Tensor], side: str, device: torch.device, pad_token: int = 0) -> Batch:
+    def pad(sequences: list[Tensor], value: int) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(sequences, True, value, side).to(device)
 
-    return Batch(pad(rows), pad([torch.ones_like(row) for row in rows]))
+    return Batch(pad(rows, pad_token), pad([torch.ones_like(row) for row in rows], 0))
 
 
 def relative_error(pairs: Iterable[tuple[Tensor, Tensor]]) -> float | None:
@@ -122,3 +130,53 @@ class Generation:
         steps = zip(outputs[0].logits, outputs[1].logits, same_context.T, strict=True)
         error = relative_error((a[rows], b[rows]) for a, b, rows in steps)
         return {"errors": {"logits": error}, "equal_tokens": int(self._equal_so_far(results).sum())}
+
+
+class Inference:
+    """An encoder's or a classifier's forward pass on a right-padded batch."""
+
+    name = "inference"
+
+    def __init__(self, tokens: Tensor, sizes: Sizes, device: torch.device, special: SpecialTokens) -> None:
+        before, after = (tokens.new_tensor(ids) for ids in (special.before, special.after))
+        lengths = [max(n - len(before) - len(after), 1) for n in ragged_lengths(sizes.batch_size, sizes.length)]
+        rows = [torch.cat([before, row, after]) for row in passages(tokens, lengths)]
+        self.batch = padded(rows, "right", device, special.pad)
+        self.tokens = sum(map(len, rows))
+        self.padding = 1 - self.tokens / self.batch.input_ids.numel()
+        self._real = self.batch.attention_mask.flatten().nonzero()[:, 0]
+
+    def _outputs(self, model: Any) -> Tensor:
+        """A row for each real token, or for each text if the model scores whole texts."""
+        output = model(**self.batch._asdict(), return_dict=True)
+        if "start_logits" in output:
+            values = torch.stack([output.start_logits, output.end_logits], -1)
+        else:
+            values = output["logits" if "logits" in output else "last_hidden_state"]
+        return values.flatten(0, 1).index_select(0, self._real) if values.ndim == 3 else values
+
+    def run(self, model: Any) -> tuple[Tensor, list[Tensor]]:
+        with torch.no_grad():
+            return self._outputs(model), []
+
+    def compare(self, models: Iterable[Any], results: Iterable[Any]) -> dict[str, Any]:
+        (stock_outputs, stock_gradients), (outputs, gradients) = results
+        errors = {"outputs": relative_error([(stock_outputs, outputs)])}
+        if stock_gradients:
+            errors["gradients"] = relative_error(zip(stock_gradients, gradients, strict=True))
+        return {"errors": errors}
+
+
+class Training(Inference):
+    """The same forward pass, and the backward pass of a fixed weighting of its outputs."""
+
+    name = "training"
+
+    def run(self, model: Any) -> tuple[Tensor, list[Tensor]]:
+        outputs = self._outputs(model)
+        # Uneven weights, since the plain mean of a normalised output has no gradient.
+        loss = (outputs.float() @ torch.arange(outputs.shape[1], device=outputs.device).cos()).mean()
+        return outputs.detach(), list(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
+
+
+Task = RewardPair | Generation | Inference
