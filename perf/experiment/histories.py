@@ -32,7 +32,13 @@ DRAWS = 10
 REPEATS = Path(__file__).with_name("repeats")
 # Recorded in perf/results five minutes apart. The package's code is the same in both.
 SAME_CODE = ("1cc534b", "a4ac11d")
+FIRST_RELEASE = ("820426b", "8d4ddfa", *SAME_CODE, "a84a2dc", "2f19514", "d02668f", "18a2b94", "4ca6b90", "1e81117")
 Trial = tuple[list[Run], Run, str]  # A history, the run to add, and the benchmark to slow down in it.
+
+
+def first_release_runs() -> list[Run]:
+    """A fixed set, so that the figures change with the rule and not with each new recording."""
+    return [run for run in read_folder(store.RESULTS)[0] if (run.commit or "").startswith(FIRST_RELEASE)]
 
 
 def _with_samples(benchmark: Benchmark, samples: list[float], **changes: Any) -> Benchmark:
@@ -87,7 +93,7 @@ def alarms(pairs: list[tuple[Run, Run]], relabel: bool = True) -> dict[str, Any]
 
 
 def experiment() -> dict[str, Any]:
-    recorded, chance = histories(read_folder(store.RESULTS)[0]), random.Random(0)
+    recorded, chance = histories(first_release_runs()), random.Random(0)
     (repeats,) = histories(read_folder(REPEATS)[0])
     first, second = (run for history in recorded for run in history if (run.commit or "").startswith(SAME_CODE))
     same = [trial for history in recorded for trial in latest_runs(history)]

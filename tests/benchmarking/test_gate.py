@@ -1,20 +1,26 @@
 """The real gate on throwaway repositories. Their package brings a simulated clock, so that no test is timed."""
 
+import os
 import shutil
+import sys
 
 import pytest
 import torch
 
-from optimum.attune.benchmarking.compare import SLOWER, compare_runs
+from optimum.attune.benchmarking.compare import compare_runs
 from optimum.attune.benchmarking.results import load_run
+from optimum.attune.benchmarking.verdicts import SLOWER
 from perf.experiment.planting import SLOWDOWN, commit_everything
+from perf.gate import measure
 from perf.gate.command import main
 from perf.gate.measure import Effort, run_gate, watched_benchmarks
+from perf.gate.sides import Answer, Side
 from perf.store import REPOSITORY, git
 
 PACKAGE = """
 import time
 import torch
+from . import cost
 from .cost import SECONDS
 
 now = 0.0
@@ -27,6 +33,7 @@ def patch(model):
     def costly(*args, **kwargs):
         global now
         now += SECONDS
+        torch.ones(getattr(cost, "BYTES", 0), dtype=torch.uint8)
         results[:] = results or [generate(*args, **kwargs)]
         return results[0]
 
@@ -70,11 +77,47 @@ def test_each_side_runs_its_own_revision_and_the_checkout_is_untouched(gate, pac
     assert (judgement.verdict, judgement.ratio.paired) == (SLOWER, True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="a CPU's peak memory is known on Linux only")
+def test_more_memory_in_the_same_time_fails(gate, package):
+    for megabytes in (40, 160):
+        (package / "cost.py").write_text(f"SECONDS = 0.25; BYTES = {megabytes} * 2**20")
+        if megabytes == 40:
+            commit_everything(package.parents[1])
+    code, out, _ = gate("HEAD")
+    assert (code, out.splitlines()[-1]) == (1, "Regression: 0 of 1 slower by more than 2%, 1 with more memory.")
+
+
+def test_an_accelerators_pairs_load_together_and_end_one_by_one(monkeypatch):
+    events = []
+
+    class Recorded(Side):
+        def __init__(self, name, device):
+            self.name = name
+
+        def tell(self, method, *arguments):
+            events.append(method)
+
+        def answer(self):
+            events.append("loaded")
+            return Answer(None, None)
+
+        def close(self):
+            events.extend(["closed"] * (vars(self).pop("name", None) is not None))
+
+    monkeypatch.setattr(measure, "Side", Recorded)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4), raising=False)
+    for sides, together in measure._fresh_pairs({"base": "a", "head": "b"}, torch.device("cuda"), 1, Effort(6, 3)):
+        events.append((sides[0].name, together))
+    base_first, head_first = ([(name, False), "closed", "closed"] for name in ("base", "head"))
+    two_pairs, one_pair = (["load"] * sides + ["loaded"] * sides for sides in (4, 2))
+    assert events == [*two_pairs, *base_first, *head_first, *one_pair, *base_first]
+
+
 def test_identical_code_passes_as_soon_as_that_is_clear(package):
     cpu, effort = torch.device("cpu"), Effort(min_pairs=2)
     benchmarks = watched_benchmarks(cpu, ["generate"])
     (judgement,) = run_gate(package.parents[1], "HEAD", benchmarks, cpu, effort=effort).judgements
-    assert (judgement.verdict, judgement.head.batches) == ("within threshold", 2)
+    assert (judgement.verdict, judgement.head.batches) == ("unchanged", 2)
 
 
 @pytest.mark.parametrize(

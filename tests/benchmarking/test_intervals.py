@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from optimum.attune.benchmarking.compare import SLOWER, compare_runs, judge
+from optimum.attune.benchmarking.compare import compare_runs
 from optimum.attune.benchmarking.intervals import t_quantile, time_ratio
 from optimum.attune.benchmarking.results import Benchmark, Run
+from optimum.attune.benchmarking.verdicts import SLOWER, judge
 
 TRIALS = 100
 

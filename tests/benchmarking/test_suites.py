@@ -12,7 +12,17 @@ from torch.nn.attention.flex_attention import create_mask
 from optimum import attune
 from optimum.attune.benchmarking.results import Benchmark, Run, load_run
 from perf import accept, store
-from perf.cases import attention, decode, models, peers, recurrence_problem, recurrence_steps, recurrences, scale
+from perf.cases import (
+    attention,
+    cases_for,
+    decode,
+    models,
+    peers,
+    recurrence_problem,
+    recurrence_steps,
+    recurrences,
+    scale,
+)
 from perf.cases.base import Case, Disagreement, Rival, ragged_lengths
 from perf.cases.problem import Problem, Shape
 from perf.race import race
@@ -154,9 +164,9 @@ def test_record_writes_both_forms_alike(tmp_path):
         assert exact.samples == pytest.approx(rounded.samples, rel=1e-4)
 
 
-def recorded(folder, dirty=False, **seconds):
+def recorded(folder, dirty=False, commit="c" * 40, **seconds):
     rows = [Benchmark.from_samples([time], name=name, case=name, rival=name) for name, time in seconds.items()]
-    return store.store(Run(tuple(rows), commit="c" * 40, dirty=dirty, hardware="Some CPU"), folder)
+    return store.store(Run(tuple(rows), commit=commit, dirty=dirty, hardware="Some CPU"), folder)
 
 
 def test_suites_recorded_apart_share_a_file(tmp_path):
@@ -171,3 +181,22 @@ def test_only_clean_results_are_accepted(tmp_path, capsys):
     assert not baselines.exists()
     assert accept.main([str(clean)], tmp_path, baselines) == 0
     assert load_run(baselines / "some-cpu.json") == load_run(clean)
+
+
+def test_accepting_a_partial_run_keeps_the_other_baselines(tmp_path):
+    def accepted(commit, *options, **seconds):
+        path = recorded(tmp_path, commit=commit, **seconds)
+        assert accept.main([str(path), *options], tmp_path, tmp_path / "baselines") == 0
+        baseline = load_run(tmp_path / "baselines" / "some-cpu.json")
+        return {row.name: (row.median, row.facts.get("commit", baseline.commit)) for row in baseline.benchmarks}
+
+    accepted("aaaaaaa", a=1, b=2, c=3)
+    accepted("bbbbbbb", b=4)
+    assert accepted("ccccccc", c=5) == {"a": (1, "aaaaaaa"), "b": (4, "bbbbbbb"), "c": (5, "ccccccc")}
+    assert accepted("ddddddd", "--replace", b=6) == {"b": (6, "ddddddd")}
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_whole_models_get_enough_rounds_to_be_judged(device_type):
+    cases = [case for case in cases_for(torch.device(device_type)).values() if case.suite == "model"]
+    assert min(case.timing["min_rounds"] for case in cases) >= 12

@@ -8,6 +8,7 @@ import transformers
 
 from optimum.attune.backends.reference import ReferenceBackend
 from optimum.attune.benchmarking.model_bench import measure, text
+from optimum.attune.benchmarking.results import load_run
 from tests.patches.spies import attention_calls
 
 QUICK = ("--batch-size", 2, "--length", 32, "--new-tokens", 3, "--rounds", 2, "--dtype", "float32")
@@ -93,6 +94,55 @@ def test_the_text_output_and_default_sizes_that_fit_the_model(cli, folder):
     assert " x 64 tokens, 44% padding" in outcome.out
     assert "model.layers.*.self_attn (x2)" in outcome.out
     assert outcome.out.count("results    agree") == 2
+
+
+SMALL_BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+
+
+@pytest.mark.parametrize(
+    ("head", "model_type", "kind"),
+    [
+        ("MaskedLM", "roberta", "encoder"),
+        ("SequenceClassification", "bert", "classifier"),
+        ("SequenceClassification", "llama", "classifier"),
+        ("SequenceClassification", "bart", "classifier"),
+        ("TokenClassification", "distilbert", "classifier"),
+        ("QuestionAnswering", "bert", "classifier"),
+    ],
+)
+def test_encoders_and_classifiers_are_measured_up_to_their_last_position(cli, tmp_path, head, model_type, kind):
+    sizes = {"vocab_size": 256, **SMALL_BART} if model_type == "bart" else TINY
+    config = transformers.AutoConfig.for_model(model_type, **sizes, max_position_embeddings=34)
+    getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained(tmp_path)
+    tokenizer = byte_tokenizer()
+    marks = tokenizers.processors.TemplateProcessing("[ $A ]", special_tokens=[("[", 0), ("]", 2)])
+    tokenizer.backend_tokenizer.post_processor = marks
+    tokenizer.save_pretrained(tmp_path)
+
+    outcome = cli("bench", tmp_path, "--batch-size", 2, "--rounds", 1, "--dtype", "float32", "--json")
+    result = json.loads(outcome.out)
+    length = 32 if model_type == "roberta" else 34
+    assert (outcome.code, result["kind"], result["length"]) == (0, kind, length)
+    errors = {name: list(task["agreement"]["errors"]) for name, task in result["tasks"].items()}
+    assert errors == {"training": ["outputs", "gradients"], "inference": ["outputs"]}
+    assert result["tasks"]["inference"]["tokens"] == length + 4
+
+
+def test_an_encoder_skips_padding_and_generates_nothing(cli, tmp_path):
+    saved(transformers.BertModel(transformers.BertConfig(**TINY)), tmp_path)
+    with attention_calls() as calls:
+        outcome = cli("bench", tmp_path, "--batch-size", 2, "--length", 32, "--rounds", 1, "--dtype", "float32")
+    assert calls[0]["cu_seqlens"].tolist() == [0, 32, 36]
+    assert "Training  one forward of 2 x 32 tokens, 44% padding, and one backward" in outcome.out
+    assert "this encoder generates nothing" in cli("bench", tmp_path, *QUICK).error
+
+
+def test_what_bench_prints_is_read_as_results(cli, folder, tmp_path):
+    (tmp_path / "run.json").write_text(cli("bench", folder, *QUICK, "--json", "--commit", "abcdef1 Do it").out)
+    run = load_run(tmp_path / "run.json")
+    assert (run.commit, run.subject, run.time is not None) == ("abcdef1", "Do it", True)
+    assert [(it.role, it.rounds) for it in run.benchmarks] == [("peer", 2), ("ours", 2)] * 2
+    assert "a commit is given as" in cli("bench", folder, "--commit", "main").error
 
 
 class IgnoresPadding(ReferenceBackend):
@@ -191,7 +241,8 @@ SPOILED = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "not a valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "cannot read the configuration": configured(model_type="unheard-of"),
-    "is a bert model; only causal": transformers.BertConfig().save_pretrained,
+    "is a t5 model; only causal": transformers.T5Config().save_pretrained,
+    "(num_hidden_layers is 1): they have 2 layers": configured(num_hidden_layers=1),
     "is a whisper model; only causal": transformers.WhisperConfig().save_pretrained,
     "is a vit model; only causal": transformers.ViTConfig().save_pretrained,
     "is quantized": configured(quantization_config={"quant_method": "gptq"}),

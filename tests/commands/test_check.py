@@ -73,3 +73,24 @@ def test_a_wrong_path_or_a_damaged_file_is_refused(cli, folder):
     assert "cannot load the weights" in cli("check", folder).error
     (folder / "config.json").write_text("{")
     assert "cannot read the configuration" in cli("check", folder).error
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"hidden_act": "SILU"}, 'hidden_act is "SILU", which is not an activation of transformers; write "silu"'),
+        ({"hidden_act": "sillu"}, 'hidden_act is "sillu" in config.json, a name that transformers does not know'),
+        ({"vocab_size": "128"}, 'vocab_size is "128", which is text; write the number without quotes'),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, 'rope_parameters.rope_theta is "1e4", which is text'),
+        ({"tie_word_embeddings": "false"}, "write true or false, without quotes"),
+        ({"hidden_size": "wide"}, "'hidden_size' expected int"),
+        ({"hidden_size": 64}, "contradicts its weights (hidden_size is 64 where they need 32)"),
+        ({"vocab_size": 32}, "contradicts its weights (vocab_size is 32 where they need 96)"),
+        ({"num_hidden_layers": 1}, "contradicts its weights (num_hidden_layers is 1): they have 2 layers"),
+    ],
+)
+def test_an_edited_config_is_refused_with_the_field(cli, tmp_path, fields, words):
+    tiny_model("llama").save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), **fields}))
+    assert words in cli("check", tmp_path).error

@@ -5,14 +5,15 @@ import pytest
 
 from optimum.attune.commands import UsageError, info
 from optimum.commands.register.attune import SUMMARIES
+from tests.benchmarking.result_files import noisy, write_plain
 
 HELP_WITHOUT_TORCH = """
 import sys
 from optimum.commands.optimum_cli import main
 try:
     main()
-except SystemExit:
-    print("loaded:", sorted({"torch", "optimum.attune"} & set(sys.modules)))
+except SystemExit as stop:
+    print("exit:", stop.code, "loaded:", sorted({"torch", "transformers", "optimum.attune"} & set(sys.modules)))
 """
 
 
@@ -22,6 +23,19 @@ def test_the_command_is_listed_without_importing_torch(arguments, pytestconfig):
     out = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True).stdout
     assert "attune" in out.partition("loaded:")[0]
     assert out.endswith("loaded: []\n")
+
+
+def test_results_are_read_without_torch_and_a_later_import_is_whole(pytestconfig, tmp_path):
+    """The package must not stay in `sys.modules`, where it would pass for one that has registered its models."""
+    file = write_plain(tmp_path / "run.json", {"a": noisy(1)})
+    for arguments, code in [
+        (["compare", file, file], 0),
+        (["compare", file, tmp_path / "absent.json"], 2),
+        (["dashboard", tmp_path, "--json", "-o", tmp_path / "page.html"], 0),
+    ]:
+        command = [sys.executable, "-c", HELP_WITHOUT_TORCH, "attune", *arguments]
+        done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True)
+        assert done.stdout.endswith(f"exit: {code} loaded: []\n"), done.stderr
 
 
 @pytest.mark.parametrize("name", SUMMARIES)

@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from optimum import attune
@@ -106,3 +107,14 @@ def test_inputs_are_made_up_inside_an_adapter_with_checkpointing():
 def test_what_cannot_be_checked_is_refused_with_the_cause(model, inputs, error, message):
     with pytest.raises(error, match=message):
         attune.check(model, inputs)
+
+
+def test_whisper_is_checked_on_a_second_of_sound_and_left_as_it_was():
+    sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
+    model = transformers.WhisperModel(transformers.WhisperConfig(**sizes, **heads))
+    frames = set()
+    model.encoder.conv1.register_forward_pre_hook(lambda module, inputs: frames.add(inputs[0].shape[-1]))
+    assert attune.check(model) == []
+    assert frames == {100}
+    assert model.encoder(torch.zeros(1, 80, 3000)).last_hidden_state.shape == (1, 1500, 8)

@@ -77,10 +77,11 @@ class Machine:
         return Drift(statistics.median(changes), sigma, max(map(abs, changes)))
 
     @functools.cached_property
-    def memory_moved(self) -> int:
-        """The most bytes by which any reference's peak changed."""
-        peaks = ((base.peak_memory, head.peak_memory) for base, head in self._references)
-        return max((abs(after - before) for before, after in peaks if before and after), default=0)
+    def memory_scatter(self) -> float:
+        """The upper quartile of the shares by which the peaks moved, either way."""
+        peaks = ((base.memory, head.memory) for base, head in self._in_both(self.head.run.benchmarks))
+        shares = sorted(max(before, after) / min(before, after) - 1 for before, after in peaks if before and after)
+        return shares[(len(shares) - 1) * 3 // 4] if shares else 0.0
 
     def unexplained(self, base: Benchmark, head: Benchmark) -> Level:
         """A benchmark's change, less the typical change of its references."""

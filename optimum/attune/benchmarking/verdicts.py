@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .intervals import Level, Ratio, are_paired, ratio_of, relative_change, time_change
 from .machine import Machine
@@ -14,9 +14,10 @@ CONFIDENCE = 0.95
 LARGE = 0.15
 # Separate runs rarely resolve the threshold. To be called unchanged they must at least rule this out.
 RESOLUTION = 0.10
-# Resident memory moves by these shares between runs of the same code: commonly, and at the most.
-RESIDENT_NOISE = (0.25, 0.75)
-RESIDENT_BYTES, COUNTED_BYTES = 2**20, 2**16  # No smaller change counts.
+# Between runs of the same code, resident memory moves with the holes in malloc's heap. That can be this many times
+# the run's upper quartile, within these shares of the peak. Larger blocks are mapped afresh, which bounds the bytes.
+HEAP_QUARTILES, HEAP_SHARES, HEAP_BYTES = 8, (0.25, 0.9), 64 * 2**20
+RESIDENT_BYTES, COUNTED_BYTES = 2 * 2**20, 2**16  # No smaller change counts.
 
 SLOWER, NOISY, FASTER, UNCHANGED = VERDICTS = "slower", "too noisy to judge", "faster", "unchanged"
 TIME, MEMORY = METRICS = "time", "memory"
@@ -53,13 +54,19 @@ class _Rule:
     paired: bool
     sigma: float = 0.0
 
+    @property
+    def _joint_confidence(self) -> float:
+        """For one `among` many (Bonferroni), so that more benchmarks raise no more false alarms."""
+        return 1 - (1 - CONFIDENCE) / self.among
+
+    @property
+    def _between_runs(self) -> float:
+        return self.sigma * statistics.NormalDist().inv_cdf((1 + self._joint_confidence) / 2)
+
     def ratio(self, change: Level) -> Ratio:
-        """Widened for being one `among` many (Bonferroni), so that more benchmarks raise no more false alarms."""
-        joint = 1 - (1 - CONFIDENCE) / self.among
         is_large = not self.paired and abs(change.value) > math.log1p(max(LARGE, self.threshold))
-        sampling = change.margin(2 * CONFIDENCE - 1 if is_large else joint)  # The former is one-sided.
-        between_runs = self.sigma * statistics.NormalDist().inv_cdf((1 + joint) / 2)
-        return ratio_of(change.value, max(sampling, between_runs), self.paired)
+        sampling = change.margin(2 * CONFIDENCE - 1 if is_large else self._joint_confidence)  # The first is one-sided.
+        return ratio_of(change.value, max(sampling, self._between_runs), self.paired)
 
     def verdict(self, change: Level) -> str:
         """A change needs size and evidence: an estimate past the threshold, and an interval that leaves out 1."""
@@ -70,7 +77,7 @@ class _Rule:
             return FASTER
         if self.paired:
             return UNCHANGED if ratio.high <= limit else NOISY
-        high = replace(self, among=1).ratio(change).high
+        high = ratio_of(change.value, max(change.margin(CONFIDENCE), self._between_runs)).high
         return UNCHANGED if ratio.estimate <= limit and high <= max(limit, 1 + RESOLUTION) else NOISY
 
 
@@ -139,8 +146,8 @@ def judge_memory(base: Benchmark, head: Benchmark, machine: Machine, threshold: 
     if machine.counts_memory:
         noise, least = 0.0, max(threshold * smaller, COUNTED_BYTES)
     else:
-        usual, most = (share * smaller for share in RESIDENT_NOISE)
-        noise = min(max(machine.memory_moved, usual), most) + RESIDENT_BYTES
+        share = min(max(HEAP_QUARTILES * machine.memory_scatter, HEAP_SHARES[0]), HEAP_SHARES[1])
+        noise = min(share * smaller, HEAP_BYTES)
         least = max(max(threshold, RESOLUTION) * smaller, RESIDENT_BYTES)
     if abs(after - before) > max(noise, least):
         verdict = SLOWER if after > before else FASTER

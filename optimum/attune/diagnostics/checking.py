@@ -11,7 +11,7 @@ from ..patches.report import Report
 from . import probes
 from .faults import Fault, merged
 from .finding import Finding
-from .made_up import NeedsInputs
+from .made_up import NeedsInputs, short_audio
 from .probes import Outcome, Probe
 from .sandbox import sandbox
 from .sites import Sites
@@ -42,7 +42,18 @@ def check(model: nn.Module, inputs: Mapping[str, Any] | None = None) -> list[Fin
 
 
 def examine(model: nn.Module, inputs: Mapping[str, Any] | None = None) -> Examination:
-    subject = Subject(model, inputs)
+    if inputs is None and isinstance(model, nn.Module):
+        with short_audio(model) as is_short:
+            try:
+                return _examine(Subject(model, None))
+            except NeedsInputs:
+                if not is_short:  # Else it may be a Whisper that cannot be shortened.
+                    raise
+    return _examine(Subject(model, inputs))
+
+
+def _examine(subject: Subject) -> Examination:
+    model = subject.model
     attempts = {probe: probes.run(subject, probe) for probe in probes.probes_for(subject)}
     outcomes = {probe: outcome for probe, outcome in attempts.items() if outcome.applies}
     failures = [outcome.failure for outcome in outcomes.values() if outcome.failure is not None]

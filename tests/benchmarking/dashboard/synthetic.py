@@ -68,3 +68,9 @@ MATRIX_RUNS = [
         versions={"torch": "2.13"},
     ),
 ]
+
+CASES = ("dense", "padded")
+RUNS = [
+    *(make_run(i, {"padded: automatic": 4} if i >= 3 else {}, cases=CASES, noise=0.0) for i in range(6)),
+    make_run(0, noise=0.0, hardware="Test CPU", threads=1),
+]

@@ -15,17 +15,15 @@ _ACTIVATION = re.compile(r"(\w+_)?(act|act_fn|activation|activation_fn|activatio
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d_,]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
-def require_sound_fields(name: str, fields: dict[str, Any], prefix: str = "") -> None:
+def require_sound_fields(name: str, fields: dict[str, Any]) -> None:
     """Each field is held against its default, which shows what kind of value the model expects."""
     try:
-        defaults = transformers.CONFIG_MAPPING[fields["model_type"]]()
+        defaults = dict(_fields(transformers.CONFIG_MAPPING[fields["model_type"]]()))
     except Exception:  # The type is unknown, or its configuration has no defaults. Loading says which.
-        defaults = None
-    for field, value in fields.items():
-        if isinstance(value, dict):
-            require_sound_fields(name, value, f"{prefix}{field}.")
-        elif isinstance(value, str) and (fault := _fault(field, value, vars(defaults or object).get(field))):
-            raise BenchError(f'config.json of {name}: {prefix}{field} is "{value:.60}", {fault}')
+        return
+    for field, value in _fields(fields):
+        if isinstance(value, str) and (fault := _fault(field.rpartition(".")[2], value, defaults.get(field))):
+            raise BenchError(f'config.json of {name}: {field} is "{value:.60}", {fault}')
 
 
 def _fault(field: str, value: str, default: object) -> str | None:
@@ -61,7 +59,7 @@ def require_fitting_weights(name: str, model: Any, loading: dict[str, Any], what
         fields = [f"{field} is {built}" for field, size in _sizes(model.config) if size == built and "layer" in field]
         raise BenchError(
             f"config.json of {name} contradicts its weights{_blame(fields)}: "
-            f"they have {saved} layers in {path}, of which the model would use {built}"
+            f"they have {saved} layers ({path}.0 to {path}.{saved - 1}), of which the model would use {built}"
         )
     if missing := sorted(loading["missing_keys"]):
         raise BenchError(f"{name} lacks {len(missing)} of {what}'s weights, such as {missing[0]}")
