@@ -86,3 +86,9 @@ def test_thirty_noisy_benchmarks_rarely_raise_a_false_alarm():
         return Run(tuple(timed(random.normal(0, 0.1, 16), str(name), interleaving="x") for name in range(30)))
 
     assert sum(compare_runs(run(), run()).count(SLOWER) > 0 for _ in range(40)) <= 3
+
+
+def test_one_interrupted_round_of_five_does_not_hide_a_slowdown():
+    logs = np.log([2.85, 1.0, 1.02, 0.98, 0.99])
+    judgement = judge(timed(logs), timed(logs[::-1] + np.log(1.25)))
+    assert (judgement.verdict, judgement.ratio.low > 1.2) == (SLOWER, True)

@@ -79,7 +79,7 @@ def _legend(comparison: Comparison) -> str:
     legend = f"Above 1 is worse. The intervals of time hold together with {CONFIDENCE:.0%} confidence"
     if all(judgement.ratio.paired for judgement in comparison.judgements):
         return f"{legend}."
-    return f"{legend}; for a change beyond {LARGE:.0%}, each end holds with that by itself."
+    return f"{legend}; that of a change beyond {LARGE:.0%} holds by itself."
 
 
 def _conclusion(comparison: Comparison) -> str:

@@ -128,11 +128,20 @@ def _mean(levels: list[float]) -> Level:
 
 def _level_of(benchmark: Benchmark) -> Level:
     if benchmark.samples:
-        return _level_of_logs(_logs(benchmark))
+        return _level_of_logs(_uninterrupted(_logs(benchmark)))
     # A summary cannot tell drift from noise, so its rounds count as no more than a few batches.
     count = min(BATCHES, benchmark.rounds)
     sigma = (benchmark.q3 - benchmark.q1) / benchmark.median / IQR_IN_SIGMAS
     return Level(math.log(benchmark.median), sigma**2 / count, count - 1)
+
+
+def _uninterrupted(logs: tuple[float, ...]) -> tuple[float, ...]:
+    """Batches of under three samples trim nothing. So a round past Tukey's fence and 1.5 medians is left out."""
+    if not 5 <= len(logs) < 3 * BATCHES:
+        return logs
+    q1, median, q3 = statistics.quantiles(logs, method="inclusive")
+    fence = max(q3 + 1.5 * (q3 - q1), median + math.log(1.5))
+    return tuple([value for value in logs if value <= fence])
 
 
 @functools.lru_cache(maxsize=2**13)

@@ -65,7 +65,7 @@ class _Rule:
 
     def ratio(self, change: Level) -> Ratio:
         is_large = not self.paired and abs(change.value) > math.log1p(max(LARGE, self.threshold))
-        sampling = change.margin(2 * CONFIDENCE - 1 if is_large else self._joint_confidence)  # The first is one-sided.
+        sampling = change.margin(CONFIDENCE if is_large else self._joint_confidence)
         return ratio_of(change.value, max(sampling, self._between_runs), self.paired)
 
     def verdict(self, change: Level) -> str:

@@ -116,6 +116,7 @@ def test_names_from_files_stay_text(show):
     rivals = {MARKUP: ("ours", 1.0), f"{MARKUP} peer": ("peer", 1.0)}
     fields = {"commit": MARKUP, "subject": MARKUP, "hardware": MARKUP, "versions": {MARKUP: MARKUP}}
     runs = [make_run(i, {f"{MARKUP}: {MARKUP}": 1 + i}, cases=[MARKUP], rivals=rivals, **fields) for i in range(2)]
+    runs[1] = replace(runs[1], dirty=True)
     matrix = MatrixRun(MARKUP, (Cell(*[MARKUP] * 4, "unsupported", MARKUP),), hardware=MARKUP)
     page = show(runs, skipped=[MARKUP], matrices=[matrix])
     assert page.locator("#matrix").text_content().count(MARKUP) == 8

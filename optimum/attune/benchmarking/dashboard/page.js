@@ -76,7 +76,9 @@ function readAddress() {
     const value = name === "metric" && given === "time" ? "" : given;
     const isListed = [...field].some((choice) => choice.value === value);
     if (!isListed && name !== "metric") field.add(element("option", { className: "unknown", value }, value));
-    field.value = isListed || name !== "metric" ? value : "";
+    if (name !== "metric") field.value = value;
+    // Setting a radio group's value to "" checks nothing.
+    else for (const radio of field) radio.checked = radio.value === (isListed ? value : "");
     const isMachine = name === "device" && data.setups.some((setup) => setup.machine === value);
     if (!isListed && !isMachine) problems.push(`Unknown ${noun} “${value}”: these results have none of that name.`);
   }
