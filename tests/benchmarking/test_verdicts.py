@@ -8,7 +8,7 @@ from optimum.attune.benchmarking.compare import compare_runs
 from optimum.attune.benchmarking.compare_report import as_markdown, as_text
 from optimum.attune.benchmarking.dashboard.history import History
 from optimum.attune.benchmarking.results import Benchmark
-from optimum.attune.benchmarking.verdicts import FASTER, NOISY, SLOWER, UNCHANGED
+from optimum.attune.benchmarking.verdicts import FASTER, NOISY, SLOWER, UNCHANGED, judge
 from tests.benchmarking.dashboard.synthetic import make_run
 
 CASES = [f"case {number}" for number in range(8)]
@@ -59,6 +59,11 @@ def test_who_changed(ours, peer, others, verdict, cause):
 def test_a_lone_faster_peer_may_be_a_faster_machine_that_hides_a_slowdown():
     judgement = judged(run(0, cases=CASES[:1]), run(1, peer=0.7, cases=CASES[:1]))
     assert (judgement.verdict, judgement.remark) == (NOISY, "the peer changed: peer 0.70x")
+
+
+def test_a_large_fall_without_evidence_is_not_unchanged():
+    base, head = (make_run(i, {NAME: 0.75**i}, cases=CASES[:1], rivals={"ours": ("ours", 1.0)}) for i in range(2))
+    assert judge(base.benchmarks[0], head.benchmarks[0], sigma=0.16).verdict == NOISY
 
 
 def test_without_a_peer_the_rest_of_the_run_shows_the_machine():

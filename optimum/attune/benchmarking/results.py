@@ -219,8 +219,8 @@ def _stored_bench(document: dict[str, Any]) -> dict[str, Any]:
         rounds = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:8]
         for rival, role in (("stock", PEER), ("patched", OURS)):
             side = _table(task, rival)
-            benchmark = {"name": f"{case}: {rival}", "case": case, "rival": rival, "role": role, "interleaving": rounds}
-            benchmark |= {"samples": side.get("samples"), "median": side.get("seconds")}
+            benchmark: dict[str, Any] = {"name": f"{case}: {rival}", "case": case, "rival": rival, "role": role}
+            benchmark |= {"interleaving": rounds, "samples": side.get("samples"), "median": side.get("seconds")}
             benchmark |= {"peak_memory": side.get("peak_memory"), "facts": {WORK: document.get("parameters")}}
             if role == OURS and "agrees" in _table(task, "agreement"):
                 benchmark["facts"]["agrees_with_stock"] = task["agreement"]["agrees"]

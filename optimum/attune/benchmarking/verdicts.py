@@ -78,7 +78,8 @@ class _Rule:
         if self.paired:
             return UNCHANGED if ratio.high <= limit else NOISY
         high = ratio_of(change.value, max(change.margin(CONFIDENCE), self._between_runs)).high
-        return UNCHANGED if ratio.estimate <= limit and high <= max(limit, 1 + RESOLUTION) else NOISY
+        bound = max(limit, 1 + RESOLUTION)
+        return UNCHANGED if 1 / bound <= ratio.estimate <= limit and high <= bound else NOISY
 
 
 def judge(

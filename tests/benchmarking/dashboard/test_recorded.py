@@ -22,7 +22,8 @@ def test_the_real_regressions_are_found_and_a_moved_peer_is_none(runs):
         ("attention decode B1 Tk32768 D128 eager: automatic", "time", "a84a2dc", "2f19514"),
         ("attention decode B1 Tk32768 D128 eager: sdpa", "time", "a84a2dc", "2f19514"),
         ("attention packed B16 T1024 D64 forward+backward: automatic", "time", "2f19514", "4ca6b90"),
-        ("attention packed B16 T1024 D64 forward: triton", "time", "2f19514", "4ca6b90"),
+        ("attention packed B16 T1024 D64 forward: triton", "time", "a84a2dc", "4ca6b90"),
+        ("attention packed B16 T1024 D64 forward: automatic", "time", "a84a2dc", "4ca6b90"),
         ("model generate Llama-16x2048 128+128: patched", "memory", "2f19514", "18a2b94"),
     ]
 

@@ -68,7 +68,7 @@ def _implementation(history: History, name: str, peers: list[Benchmark | None]) 
     measured = [cases.by_name.get(name) for cases in history.cases]
 
     def column(read: Callable[[Benchmark], float | None]) -> list[float | None]:
-        return [benchmark and rounded(read(benchmark)) for benchmark in measured]
+        return [rounded(read(benchmark)) if benchmark else None for benchmark in measured]
 
     last = history.positions[name][-1]
     latest, peer = history.cases[last].by_name[name], peers[last]
