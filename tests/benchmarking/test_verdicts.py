@@ -63,7 +63,8 @@ def test_a_lone_faster_peer_may_be_a_faster_machine_that_hides_a_slowdown():
 
 def test_a_large_fall_without_evidence_is_not_unchanged():
     base, head = (make_run(i, {NAME: 0.75**i}, cases=CASES[:1], rivals={"ours": ("ours", 1.0)}) for i in range(2))
-    assert judge(base.benchmarks[0], head.benchmarks[0], sigma=0.16).verdict == NOISY
+    judgement = judge(base.benchmarks[0], head.benchmarks[0], sigma=0.16)
+    assert (judgement.verdict, judgement.remark) == (NOISY, "times move by up to 37% between these runs")
 
 
 def test_without_a_peer_the_rest_of_the_run_shows_the_machine():

@@ -36,12 +36,15 @@ class Judgement:
     metric: str = TIME
     cause: str | None = None  # What changed, if it was not the judged code.
     moved: tuple[tuple[str, float], ...] = ()  # The references whose time changed, with their ratios.
+    wander: float = 0.0  # The share by which the same code moves between these runs, where that decided the verdict.
 
     @property
     def remark(self) -> str:
         moves = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in self.moved)
         if self.cause:
             return f"the {self.cause} changed" + f": {moves}" * bool(moves)
+        if self.wander:
+            return f"times move by up to {self.wander:.0%} between these runs"
         return "too few rounds" if math.isinf(self.ratio.high) else f"also changed: {moves}" * bool(moves)
 
 
@@ -60,13 +63,13 @@ class _Rule:
         return 1 - (1 - CONFIDENCE) / self.among
 
     @property
-    def _between_runs(self) -> float:
+    def between_runs(self) -> float:
         return self.sigma * statistics.NormalDist().inv_cdf((1 + self._joint_confidence) / 2)
 
     def ratio(self, change: Level) -> Ratio:
         is_large = not self.paired and abs(change.value) > math.log1p(max(LARGE, self.threshold))
         sampling = change.margin(CONFIDENCE if is_large else self._joint_confidence)
-        return ratio_of(change.value, max(sampling, self._between_runs), self.paired)
+        return ratio_of(change.value, max(sampling, self.between_runs), self.paired)
 
     def verdict(self, change: Level) -> str:
         """A change needs size and evidence: an estimate past the threshold, and an interval that leaves out 1."""
@@ -77,7 +80,7 @@ class _Rule:
             return FASTER
         if self.paired:
             return UNCHANGED if ratio.high <= limit else NOISY
-        high = ratio_of(change.value, max(change.margin(CONFIDENCE), self._between_runs)).high
+        high = ratio_of(change.value, max(change.margin(CONFIDENCE), self.between_runs)).high
         bound = max(limit, 1 + RESOLUTION)
         return UNCHANGED if 1 / bound <= ratio.estimate <= limit and high <= bound else NOISY
 
@@ -135,7 +138,8 @@ def judge(
         if set(moved.values()) == {FASTER} and len(moved) == len(changes) and UNCHANGED not in against:
             verdict = verdict if drift and not whole_run_moved else NOISY
     ratios = tuple((name, math.exp(changes[name].value)) for name in moved)
-    return Judgement(base, head, rule.ratio(own), verdict, TIME, cause, ratios)
+    wander = math.expm1(rule.between_runs) if verdict == NOISY and rule.between_runs > own.margin(CONFIDENCE) else 0.0
+    return Judgement(base, head, rule.ratio(own), verdict, TIME, cause, ratios, wander)
 
 
 def judge_memory(base: Benchmark, head: Benchmark, machine: Machine, threshold: float = THRESHOLD) -> Judgement | None:
