@@ -19,6 +19,7 @@ from .results import Benchmark
 BATCHES = 8
 MIN_ROUNDS = 3
 IQR_IN_SIGMAS = 2 * statistics.NormalDist().inv_cdf(0.75)
+Samples = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def time_change(base: Benchmark, head: Benchmark) -> Level:
         return Level(math.log(head.median / base.median))
     if are_paired(base, head):
         # Drift cancels within a round. What one process has for its whole life does not, so it is one batch.
-        return _mean(_batch_levels(_log_ratios(head, base), head.batches))
+        return _mean(_batch_levels(_log_ratios(head.samples, base.samples), head.batches))
     return _level_of(head).minus(_level_of(base))
 
 
@@ -90,17 +91,28 @@ def relative_change(own: tuple[Benchmark, Benchmark], reference: tuple[Benchmark
     sides = list(zip(own, reference, strict=True))
     if are_paired(*own) or not all(are_paired(*side) and side[0].rounds >= MIN_ROUNDS for side in sides):
         return time_change(*own).minus(time_change(*reference))
-    base, head = (_level_of_logs(_log_ratios(*side)) for side in sides)
+    base, head = (_relative_level(first.samples, second.samples) for first, second in sides)
     return head.minus(base)
 
 
-def _logs(benchmark: Benchmark) -> tuple[float, ...]:
-    least = benchmark.median * 1e-3  # A coarse clock can read zero.
-    return tuple([math.log(sample if sample > least else least) for sample in benchmark.samples])
+def _logs(samples: Samples) -> list[float]:
+    least = statistics.median(samples) * 1e-3  # A coarse clock can read zero.
+    return [math.log(sample if sample > least else least) for sample in samples]
 
 
-def _log_ratios(benchmark: Benchmark, other: Benchmark) -> tuple[float, ...]:
-    return tuple([own - others for own, others in zip(_logs(benchmark), _logs(other), strict=True)])
+def _log_ratios(samples: Samples, others: Samples) -> list[float]:
+    return [own - other for own, other in zip(_logs(samples), _logs(others), strict=True)]
+
+
+# A history asks for each run's level several times.
+@functools.lru_cache(maxsize=2**16)
+def _own_level(samples: Samples) -> Level:
+    return _level_of_logs(_uninterrupted(_logs(samples)))
+
+
+@functools.lru_cache(maxsize=2**13)
+def _relative_level(samples: Samples, others: Samples) -> Level:
+    return _level_of_logs(_log_ratios(samples, others))
 
 
 def _batch_levels(logs: Sequence[float], batches: int | None = None) -> list[float]:
@@ -128,24 +140,23 @@ def _mean(levels: list[float]) -> Level:
 
 def _level_of(benchmark: Benchmark) -> Level:
     if benchmark.samples:
-        return _level_of_logs(_uninterrupted(_logs(benchmark)))
+        return _own_level(benchmark.samples)
     # A summary cannot tell drift from noise, so its rounds count as no more than a few batches.
     count = min(BATCHES, benchmark.rounds)
     sigma = (benchmark.q3 - benchmark.q1) / benchmark.median / IQR_IN_SIGMAS
     return Level(math.log(benchmark.median), sigma**2 / count, count - 1)
 
 
-def _uninterrupted(logs: tuple[float, ...]) -> tuple[float, ...]:
+def _uninterrupted(logs: list[float]) -> list[float]:
     """Batches of under three samples trim nothing. So a round past Tukey's fence and 1.5 medians is left out."""
     if not 5 <= len(logs) < 3 * BATCHES:
         return logs
     q1, median, q3 = statistics.quantiles(logs, method="inclusive")
     fence = max(q3 + 1.5 * (q3 - q1), median + math.log(1.5))
-    return tuple([value for value in logs if value <= fence])
+    return [value for value in logs if value <= fence]
 
 
-@functools.lru_cache(maxsize=2**13)
-def _level_of_logs(logs: tuple[float, ...]) -> Level:
+def _level_of_logs(logs: list[float]) -> Level:
     levels = _batch_levels(logs)
     level, spread = _mean(levels), _variance(levels)
     # Batches that differ more than chance has them show drift. Chance rarely doubles the variance, so that passes.

@@ -1,5 +1,6 @@
 """The verdict on one benchmark's time or memory, for `compare`, the gate and the dashboard alike."""
 
+import functools
 import math
 import statistics
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class _Rule:
         """For one `among` many (Bonferroni), so that more benchmarks raise no more false alarms."""
         return 1 - (1 - CONFIDENCE) / self.among
 
-    @property
+    @functools.cached_property
     def between_runs(self) -> float:
         return self.sigma * statistics.NormalDist().inv_cdf((1 + self._joint_confidence) / 2)
 
@@ -115,8 +116,10 @@ def judge(
     if not references and drift and head.role == OURS:
         changes["all references"] = Level(drift.median, 0.0, own.degrees)
         relative["all references"] = own._replace(value=own.value - drift.median)
-    alone = _Rule(threshold, 1, paired)
-    moved = {name: way for name, change in changes.items() if (way := alone.verdict(change)) in (SLOWER, FASTER)}
+    # A reference that moved by less than the threshold can still explain most of a change that is just past it.
+    shifted = {name: _Rule(0.0, 1, paired).verdict(change) for name, change in changes.items()}
+    is_past = {name: abs(change.value) > math.log1p(threshold) for name, change in changes.items()}
+    moved = {name: way for name, way in shifted.items() if way in (SLOWER, FASTER) and is_past[name]}
 
     # Where a reference's rounds wander with ours, the noise is the machine's, and our time over its own has none of it.
     steadiest = min(relative, key=lambda name: relative[name].variance, default=None)
@@ -125,10 +128,10 @@ def judge(
         checks.append(relative[steadiest])
         own = relative[steadiest]._replace(value=own.value)
     verdict, cause = rule.verdict(own), None
-    against = [rule.verdict(change) for change in relative.values()]
+    against = [rule.verdict(change) for change in relative.values() if moved or verdict != UNCHANGED]
 
     if verdict in (SLOWER, FASTER):
-        checks += [relative[name] for name, way in moved.items() if way == verdict]
+        checks += [relative[name] for name, way in shifted.items() if way == verdict]
         if any(rule.verdict(change) != verdict for change in checks):
             verdict, cause = UNCHANGED if set(against) == {UNCHANGED} else NOISY, MACHINE_MOVED
     elif moved and verdict == UNCHANGED:

@@ -60,7 +60,11 @@ def test_on_a_machine_that_drifts_by_10_percent_a_step_of_3_is_marked_once_our_o
     (step,) = regressions(runs)
     assert step["previous_position"] < 2 <= step["position"]
     assert (step["benchmark"], step["ratio"] > 1.02) == ("dense: automatic", True)
-    assert regressions([make_run(i, drift=0.1) for i in range(40)]) == []
+
+
+@pytest.mark.parametrize("drift", [0.02, 0.1])
+def test_a_machine_that_drifts_raises_no_alarm(drift):
+    assert regressions([make_run(i, cases="abc", drift=drift) for i in range(40)]) == []
 
 
 @pytest.mark.parametrize(("step", "length"), [(1.015, 3), (1.002, 30)])

@@ -5,7 +5,6 @@ Exits with 0 if the gate passes the first and finds the second slower.
 
 import argparse
 import json
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from optimum.attune.benchmarking.meters import best_device
 from optimum.attune.benchmarking.verdicts import SLOWER, THRESHOLD
 from optimum.attune.commands.compare import announce
 
-from .. import store
-from ..gate.measure import Effort, run_gate, watched_benchmarks
-from .planting import CLONE, PACKAGE, throwaway_repository
+from ... import store
+from ...gate.measure import Effort, run_gate, watched_benchmarks
+from ..planting import CLONE, PACKAGE, throwaway_repository
 
 
 def _verdicts(comparison: Comparison) -> list[dict[str, Any]]:
@@ -63,7 +62,3 @@ def main() -> int:
         args.output.write_text(json.dumps(result, indent=1) + "\n")
     print(f"The gate was {'right both times' if is_right else 'WRONG'}.")
     return 0 if is_right else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
