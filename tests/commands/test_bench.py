@@ -131,10 +131,10 @@ def test_encoders_and_classifiers_are_measured_up_to_their_last_position(cli, tm
 def test_an_encoder_skips_padding_and_generates_nothing(cli, tmp_path):
     saved(transformers.BertModel(transformers.BertConfig(**TINY)), tmp_path)
     with attention_calls() as calls:
-        outcome = cli("bench", tmp_path, "--batch-size", 2, "--length", 32, "--rounds", 1, "--dtype", "float32")
+        outcome = cli("bench", tmp_path, *QUICK)
     assert calls[0]["cu_seqlens"].tolist() == [0, 32, 36]
     assert "Training  one forward of 2 x 32 tokens, 44% padding, and one backward" in outcome.out
-    assert "this encoder generates nothing" in cli("bench", tmp_path, *QUICK).error
+    assert "this encoder generates nothing" in outcome.err
 
 
 def test_what_bench_prints_is_read_as_results(cli, folder, tmp_path):

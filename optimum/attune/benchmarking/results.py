@@ -216,7 +216,8 @@ def _stored_bench(document: dict[str, Any]) -> dict[str, Any]:
         sizes = f"B{rows} T{length}" + f" +{new_tokens}" * (name == "generation")
         case = " ".join(filter(None, (_text(document, "model"), name, sizes, _text(document, "dtype"))))
         # The two sides of a task took turns, and no other run has their samples.
-        rounds = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:8]
+        samples = [_table(task, side).get("samples") for side in ("stock", "patched")]
+        rounds = hashlib.sha256(json.dumps(samples).encode()).hexdigest()[:8]
         for rival, role in (("stock", PEER), ("patched", OURS)):
             side = _table(task, rival)
             benchmark: dict[str, Any] = {"name": f"{case}: {rival}", "case": case, "rival": rival, "role": role}

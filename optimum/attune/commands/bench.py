@@ -104,15 +104,17 @@ def _bench(args: Namespace, progress: _Progress) -> tuple[dict[str, Any], str]:
     config = checkpoint.load_config(args.model)
 
     kind = checkpoint.kind_of(config) or checkpoint.CAUSAL
+    asked = {name: getattr(args, name) for name in Sizes._fields}
     if args.new_tokens and kind is not checkpoint.CAUSAL:
-        raise UsageError(f"--new-tokens is for causal language models, and this {kind.name} generates nothing")
+        progress(f"--new-tokens is not used: this {kind.name} generates nothing")
+        asked["new_tokens"] = None
 
     progress(f"loading {args.model}")
     tokenizer = checkpoint.load_tokenizer(args.model)
     tokens = torch.tensor(tokenizer(words, add_special_tokens=False)["input_ids"])
     stock = checkpoint.load_model(args.model, config, dtype).to(device)
     sizes = measure.fitted_sizes(
-        {name: getattr(args, name) for name in Sizes._fields},
+        asked,
         measure.default_sizes(stock, device),
         text_tokens=len(tokens),
         positions=checkpoint.positions_of(stock),
