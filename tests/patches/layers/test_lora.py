@@ -12,10 +12,11 @@ from tests.patches.layers.test_nodes import chains_in, short_batch
 from tests.patches.tiny import loss_of, relative_error, tiny_model
 
 pytest.importorskip("triton")
+FIELDS = {"qwen2": {"layer_types": ["full_attention"]}}
 
 
 def pair(device, family="llama", dtype=torch.float32, base=lambda model: model, **options):
-    stock = base(tiny_model(family, "eager", num_hidden_layers=1).to(dtype)).to(device)
+    stock = base(tiny_model(family, "eager", num_hidden_layers=1, **FIELDS.get(family, {})).to(dtype)).to(device)
     torch.manual_seed(1)
     config = LoraConfig(
         **{"target_modules": "all-linear", "r": 4, "lora_alpha": 6, "init_lora_weights": False} | options
