@@ -26,8 +26,6 @@ def main() -> None:
     tokens = tokenizer([text + tokenizer.eos_token for text in texts], truncation=True, max_length=MAX_LENGTH)
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    attune.patch(model, fuse_loss=True)
-
     trainer = Trainer(
         model,
         config,
@@ -35,6 +33,7 @@ def main() -> None:
         data_collator=DataCollatorForSeq2Seq(tokenizer),  # pads the labels with -100
         processing_class=tokenizer,
     )
+    attune.patch(trainer)
     if not trainer.is_fsdp_enabled:
         trainer.accelerator.print("Not sharding: accelerate uses FSDP2 only on GPUs, in processes that were launched.")
     trainer.train(config.resume_from_checkpoint)

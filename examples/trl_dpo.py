@@ -3,8 +3,6 @@
 python examples/trl_dpo.py
 """
 
-import copy
-
 import torch
 from datasets import Dataset
 from inputs import PAIRS, load_tokenizer, read_rows, trainer_arguments
@@ -19,14 +17,8 @@ def main() -> None:
     pairs = Dataset.from_list(read_rows(args.data, PAIRS))
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    attune.patch(model)
-    # This trainer scores no padding. Saying so skips it without waiting for gradients to show that.
-    attune.patch(model.base_model, skip_padding=True)
-    reference = copy.deepcopy(model)  # patched too; one that TRL loads by itself gets only the attention
-
-    trainer = DPOTrainer(
-        model, reference, args=config, train_dataset=pairs, processing_class=load_tokenizer(args.model)
-    )
+    trainer = DPOTrainer(model, args=config, train_dataset=pairs, processing_class=load_tokenizer(args.model))
+    attune.patch(trainer)  # and the reference model, which the trainer has loaded
     trainer.train(config.resume_from_checkpoint)
     trainer.save_model()
     trainer.accelerator.end_training()

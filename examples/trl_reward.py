@@ -18,9 +18,8 @@ def main() -> None:
 
     set_seed(config.seed)  # for the new head
     model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=1, dtype=torch.float32)
-    attune.patch(model)
-
     trainer = RewardTrainer(model, args=config, train_dataset=pairs, processing_class=load_tokenizer(args.model))
+    attune.patch(trainer)
     trainer.train(config.resume_from_checkpoint)
     trainer.save_model()
     trainer.accelerator.end_training()

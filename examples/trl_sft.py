@@ -17,11 +17,8 @@ def main() -> None:
     texts = Dataset.from_list(read_rows(args.data, TEXTS))
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    attune.patch(model)
-    # This trainer scores no padding. Saying so skips it without waiting for gradients to show that.
-    attune.patch(model.base_model, skip_padding=True)
-
     trainer = SFTTrainer(model, args=config, train_dataset=texts, processing_class=load_tokenizer(args.model))
+    attune.patch(trainer)
     trainer.train(config.resume_from_checkpoint)
     trainer.save_model()
     trainer.accelerator.end_training()

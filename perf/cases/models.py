@@ -38,7 +38,7 @@ SMOLLM2 = Size(30, 576, 9, 49_152, torch.float32, batch=8, length=128, prompt=16
 TINY = replace(SMALL, batch=2, length=16)
 
 
-def _llama(head: str, size: Size, device: torch.device) -> Any:
+def llama(head: str, size: Size, device: torch.device) -> Any:
     import transformers
 
     config = transformers.LlamaConfig(
@@ -91,7 +91,7 @@ def _preference(model: Any, chosen: Tensor, rejected: Tensor) -> list[Tensor]:
 
 def reward_pair(size: Size, device: torch.device) -> dict[str, Rival]:
     """Two forwards on ragged batches, and one backward."""
-    stock = _llama("SequenceClassification", size, device)
+    stock = llama("SequenceClassification", size, device)
     mask = real_tokens(ragged_lengths(size.batch // 2, size.length), device).long()
     pair = [_tokens(size, len(mask), size.length, device) * mask for _ in range(2)]
     packed_pair = [ways.Packed.of(ids, mask) for ids in pair]
@@ -112,7 +112,7 @@ def reward_pair(size: Size, device: torch.device) -> dict[str, Rival]:
 
 
 def causal_lm(size: Size, device: torch.device) -> dict[str, Rival]:
-    stock = _llama("CausalLM", size, device)
+    stock = llama("CausalLM", size, device)
     ids = _tokens(size, size.batch, size.length, device)
 
     def step(model: Any) -> list[Tensor]:
@@ -124,7 +124,7 @@ def causal_lm(size: Size, device: torch.device) -> dict[str, Rival]:
 
 def unpadded(size: Size, trains: bool, device: torch.device) -> dict[str, Rival]:
     """With the mask of ones that a tokenizer gives. There is nothing to skip, so a tiny batch shows the overhead."""
-    stock = _llama("CausalLM", size, device).eval()
+    stock = llama("CausalLM", size, device).eval()
     ids = _tokens(size, size.batch, size.length, device)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
@@ -141,7 +141,7 @@ def unpadded(size: Size, trains: bool, device: torch.device) -> dict[str, Rival]
 
 
 def generate(size: Size, device: torch.device) -> dict[str, Rival]:
-    stock = _llama("CausalLM", size, device).eval()
+    stock = llama("CausalLM", size, device).eval()
     prompt = _tokens(size, 1, size.prompt, device)
     mask = torch.ones_like(prompt)
 

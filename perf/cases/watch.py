@@ -13,7 +13,7 @@ from optimum import attune
 
 from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, Unavailable
 from .model_peers import twin
-from .models import LARGE, SMOLLM2, Size, _llama, _tokens
+from .models import LARGE, SMOLLM2, Size, _tokens, llama
 
 Result = tuple[Tensor, torch.optim.Optimizer]
 
@@ -49,7 +49,7 @@ def _verify_watched(result: Result) -> dict[str, Any]:
 
 def optimizer_step(size: Size, device: torch.device) -> dict[str, Rival]:
     """The quickest step that the project offers, which makes the watch's share the largest."""
-    stock = _llama("CausalLM", size, device).train()
+    stock = llama("CausalLM", size, device).train()
     ids = _tokens(size, size.batch, size.length, device)
     moments: dict[int, dict[str, Tensor]] = {}
 

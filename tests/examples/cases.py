@@ -29,11 +29,12 @@ CASES = {
     "reward-bert": Case("reward_ddp", "bert", "attention skip_padding", "--no_lora"),
     "rwkv4": Case("rwkv_state", "rwkv", "wkv4", "--max_length 24"),
     "rwkv6": Case("rwkv_state", "rwkv6", "wkv6"),
-    "trl-reward": Case("trl_reward", "llama", "attention skip_padding"),
+    "trl-reward": Case("trl_reward", "llama", "attention skip_padding prefixes"),
     "trl-sft": Case("trl_sft", "llama", "attention skip_padding"),
     "trl-sft-packed": Case("trl_sft", "llama", "packed_attention", _PACKING),
     "trl-sft-padding-free": Case("trl_sft", "gemma2", "packed_attention", f"{_PACKING} --padding_free"),
-    "trl-dpo": Case("trl_dpo", "gemma", "attention skip_padding"),
+    "trl-dpo": Case("trl_dpo", "gemma", "attention skip_padding prefixes"),
+    "fsdp2-dpo": Case("trl_dpo", "llama", "skip_padding prefixes"),
     "fsdp2": Case("trainer_fsdp2", "gemma", "attention skip_padding fuse_loss"),
     "fsdp2-untied": Case("trainer_fsdp2", "llama", "skip_padding fuse_loss", "--gradient_checkpointing"),
     "fsdp2-apertus": Case("trainer_fsdp2", "apertus", "attention"),
@@ -41,7 +42,7 @@ CASES = {
 
 
 def can_run(name):
-    return find_spec("trl" if name.startswith("trl") else "peft") is not None
+    return find_spec("trl" if CASES[name].script.startswith("trl") else "peft") is not None
 
 
 def each(names):

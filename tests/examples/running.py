@@ -28,6 +28,7 @@ _SPIED = {
     "attention": (attention, "_attend"),
     "packed_attention": (attention, "attention"),
     "skip_padding": (padding, "run_packed"),
+    "prefixes": (attention, "_attend_whole_sequences"),
     "fuse_layers": (layers, "rms_norm"),
     "fuse_loss": (loss, "linear_cross_entropy"),
     "wkv4": (attune.ops, "wkv4"),
@@ -42,7 +43,8 @@ def run(script, model, output, *flags, stock=False, batch=BATCH):
     argv += ["--max_steps", STEPS, "--save_steps", SAVED_STEP, "--per_device_train_batch_size", batch]
     if script.startswith(("trl", "trainer")):
         argv += ["--bf16", False, "--max_grad_norm", 0, "--disable_tqdm", True]  # Clipping would hide a wrong scale.
-    patch = partial(attune.patch, skip_padding=True)  # By default a model this small would keep its padding.
+    # Outside a trainer, a model this small would keep its padding.
+    patch = attune.patch if script.startswith(("trl", "trainer")) else partial(attune.patch, skip_padding=True)
     gradients, calls = [], Counter()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(attune, "patch", _leave_stock if stock else patch))
@@ -88,7 +90,7 @@ def _leave_stock(model, **switches):
         if "state" in kwargs:
             kwargs["state"] = [part.repeat(len(args[0]), 1, 1) for part in kwargs["state"]]
 
-    if model.config.model_type == "rwkv":
+    if isinstance(model, torch.nn.Module) and model.config.model_type == "rwkv":
         model.register_forward_pre_hook(copy_state, with_kwargs=True)
 
 

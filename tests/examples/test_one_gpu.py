@@ -8,7 +8,7 @@ from .cases import CASES, assert_resumes, assert_same_gradients, assert_stock_lo
 from .running import STEPS
 
 pytestmark = pytest.mark.gpu
-NAMES = [name for name in CASES if name.startswith("fsdp2")]
+NAMES = [name for name in CASES if CASES[name].script == "trainer_fsdp2"]
 
 
 @pytest.fixture(scope="module")

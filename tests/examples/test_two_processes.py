@@ -8,7 +8,7 @@ from .running import BATCH, STEPS
 
 RESUMED = ["reward", "rwkv4", "trl-reward", "trl-sft-packed", "trl-dpo", "fsdp2", "fsdp2-apertus"]
 CONSTANTS = ["reward-gemma", "reward-bert"]  # Autograd saves theirs only when the embeddings train, so without LoRA.
-NAMES = [*RESUMED, *CONSTANTS, "trl-sft", "fsdp2-untied"]
+NAMES = [*RESUMED, *CONSTANTS, "trl-sft", "fsdp2-untied", "fsdp2-dpo"]
 BROADCAST_COUNTS_AS_A_WRITE = torch.__version__ < "2.12"
 
 
@@ -21,6 +21,7 @@ def all_ranks(once, torchrun, arguments, alone, device):
             is_sharded = name.startswith("fsdp2")
             if can_run(name) and not (is_sharded and device.type == "cuda"):
                 flags += ("--ddp_backend", "gloo") * name.startswith("trl")  # They may share one GPU.
+                flags += ("--fsdp", "true", "--fsdp_config", '{"version": 2}') * (name == "fsdp2-dpo")
                 given = [*arguments(name, folder / title), *flags]
                 jobs[title] = {"arguments": given, "batch": BATCH // 2, "fsdp_on_cpus": is_sharded, **options}
 

@@ -15,6 +15,7 @@ LAYER_OPERATIONS = {
     "glu": ("gated", "plain"),
     "experts": ("gated", "bias"),
     "linear_cross_entropy": ("plain", "cap, bias and LoRA"),
+    "token_log_probs": ("entropy",),
 }
 OPERATIONS = {
     "attention": ("causal", "padded", "packed", "window", "bias", "learned bias", "cap and sinks", "dropout", "decode"),

@@ -10,6 +10,7 @@ from optimum.attune.ops._layer_norm import layer_norm
 from optimum.attune.ops._linear_cross_entropy import linear_cross_entropy
 from optimum.attune.ops._rms_norm import rms_norm
 from optimum.attune.ops._rotary import RotaryStyle, rotary
+from optimum.attune.ops._token_log_probs import token_log_probs
 from tests.matrix.cells import LAYER_OPERATIONS, on_cells, operation_cells
 from tests.matrix.crossing import on_device
 from tests.ops.layers.accuracy import results
@@ -35,6 +36,11 @@ def _loss(hidden, weight, bias=None, *low_rank, backend, **options):
     return linear_cross_entropy(hidden / 4, weight, targets, bias=bias, low_rank=terms, **options, backend=backend)
 
 
+def _scores(hidden, weight, *, backend):
+    targets = (torch.arange(len(hidden)) * 7).to(hidden.device)
+    return token_log_probs(hidden / 4, weight, targets, temperature=0.9, backend=backend)[:2]
+
+
 _EXPERTS, _HEAD = [(7, 16), (7, 2), (5, 48, 16), (5, 16, 24)], [(TOKENS, 16), (VOCABULARY, 16)]
 # A function, and its inputs' shapes.
 CASES = {
@@ -49,6 +55,7 @@ CASES = {
     ("glu", "plain"): (functools.partial(glu, activation="gelu", gated=False), [ROWS]),
     ("experts", "gated"): (_experts, _EXPERTS),
     ("experts", "bias"): (_experts, [*_EXPERTS, (5, 48), (5, 16)]),
+    ("token_log_probs", "entropy"): (_scores, [(9, 16), (99, 16)]),
     ("linear_cross_entropy", "plain"): (_loss, _HEAD),
     ("linear_cross_entropy", "cap, bias and LoRA"): (
         functools.partial(_loss, softcap=5.0),

@@ -19,16 +19,20 @@ from tests.patches.spies import attention_calls
 MODEL = os.environ.get("ATTUNE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M")
 
 
+def paragraphs():
+    """Those of Python's own manual."""
+    found = {" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")}
+    return sorted(paragraph for paragraph in found if len(paragraph) > 80)
+
+
 def padded_batches(steps, rows, max_length):
-    """Paragraphs of Python's own manual, padded on the right and on the left by turns."""
+    """Padded on the right and on the left by turns."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    paragraphs = {" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")}
-    paragraphs = sorted(paragraph for paragraph in paragraphs if len(paragraph) > 80)
-    chooser = random.Random(0)
+    chooser, texts = random.Random(0), paragraphs()
     return [
         tokenizer(
-            chooser.sample(paragraphs, rows),
+            chooser.sample(texts, rows),
             padding=True,
             padding_side="left" if step % 2 else "right",
             truncation=True,

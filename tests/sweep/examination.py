@@ -140,9 +140,9 @@ def _compare_losses(stock, ran):
 
 
 def _count_rows(stock, packing, ran):
-    if (share := fast_paths.share_of_rows(copy.deepcopy(stock), copy.deepcopy(packing))) >= 1:
+    if min(shares := fast_paths.shares_of_rows(copy.deepcopy(stock), copy.deepcopy(packing))) >= 1:
         raise Fault("the report says that padding is skipped, and no row is saved")
-    ran["padding"] = round(share, 2)
+    ran.update({"padding": round(max(shares), 2)} if max(shares) < 1 else {})
 
 
 def _compare_fused(stock, ran):

@@ -63,12 +63,12 @@ def compare_losses(stock, expected):
 
 
 @torch.no_grad()
-def share_of_rows(stock, packing):
-    """Of stock's, with padding on the left and on the right, whichever is larger."""
+def shares_of_rows(stock, packing):
+    """Of stock's, with padding on the left and on the right."""
 
     def rows(model, padding):
         with Rows() as counted:
             model.eval()(**batch_for(model, padding))
         return counted.count
 
-    return max(rows(packing, it) / rows(stock, it) for it in ("left", "right"))
+    return [rows(packing, it) / rows(stock, it) for it in ("left", "right")]

@@ -4,7 +4,8 @@ import re
 
 from torch import nn
 
-_CLASS = re.compile(r"(MLP|Mlp|MoE|Moe|MoeBlock|MoEBlock|FeedForward|DenseActDense|DenseGatedActDense)$")
+# Doge's CDMoE mixes its tokens.
+_CLASS = re.compile(r"(MLP|Mlp|(?<!CD)MoE|Moe|MoeBlock|MoEBlock|FeedForward|DenseActDense|DenseGatedActDense)$")
 _HALVES = ("fc1", "fc2")  # BART's layers, and their kin's, hold no module for the block.
 
 

@@ -16,6 +16,7 @@ class Family:
     # How it numbers its tokens when it is given no positions: by column, by its mask, or as RoBERTa does.
     positions: Literal["columns", "real tokens", "after the padding id"] = "columns"
     mixes_padding: bool = False  # A padded position's result depends on other padded positions'.
+    sparse: bool = False  # It picks each query's keys, and under sdpa hides the others with a bool mask.
     needs_ids: bool = False  # It does more with its token ids than to look them up.
     relays: bool = False  # Its multimodal model hands its text model's output on as it is.
     own_loss: bool = False  # Its head edits the logits, or scores them in a way of its own.
@@ -44,14 +45,16 @@ _TOKEN_WISE = """
     qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe roberta roberta_prelayernorm roc_bert
     seed_oss smollm3 solar_open splinter stablelm starcoder2 ultrabert vaultgemma xlm_roberta xlm_roberta_xl youtu
 """
-# Hybrids, sparse attention, encoder-decoders, and models that read their mask themselves.
+# Hybrids, encoder-decoders, and models that read their mask themselves.
 _FEED_FORWARD_ONLY = """
-    axk2 bailing_hybrid bamba bart blenderbot blenderbot_small bloom deepseek_v32 deepseek_v4 doge dory dots3_note
-    embedding_gemma2 falcon falcon_h1 glm5_next glm_moe_dsa gpt_neo gpt_neox_japanese granitemoehybrid hrm_text
-    hy_v4 hy_v4_vl inkling inkling2 inkling2_loop jamba kimi_linear kolibri1_1 lara_mini lfm2 lfm2_moe lfm3 llama4
-    m2m_100 marian mbart minimax minimax_m3_vl mistral_large4 mllama mpt mt5 nemotron_h olmo_hybrid pegasus
-    phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe t5 t5gemma t5gemma2 umt5 whisper
-    xglm zamba zamba2 zaya
+    bailing_hybrid bamba bart blenderbot blenderbot_small bloom doge dory embedding_gemma2 falcon falcon_h1 gpt_neo
+    gpt_neox_japanese granitemoehybrid hrm_text inkling inkling2 inkling2_loop jamba kimi_linear lara_mini lfm2
+    lfm2_moe lfm3 llama4 m2m_100 marian mbart minimax minimax_m3_vl mllama mpt mt5 nemotron_h olmo_hybrid pegasus
+    phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_next t5 t5gemma t5gemma2 umt5 whisper xglm zamba zamba2 zaya
+"""
+_SPARSE = """
+    axk2 deepseek_v32 deepseek_v4 dots3_note glm5_next glm_moe_dsa hy_v4 hy_v4_vl kolibri1_1 mistral_large4 qwen4
+    qwen4_exp qwen4_moe
 """
 _RELAYING = """
     audioflamingo3 fuyu gemma3 gemma4 gemma4_unified glmasr got_ocr2 granite_speech granite_speech_plus llava
@@ -69,6 +72,7 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("opt", {"positions": "real tokens"}),
     ("doge inkling inkling2 inkling2_loop", {"mixes_padding": True}),
     ("mobilebert prophetnet", {"own_loss": True}),
+    (_SPARSE, {"skips": "feed-forward blocks", "sparse": True}),
     ("gemma3n gemma4", {"needs_ids": True}),
     ("gemma gpt2 llama mistral phi3", {"step_masks": "one"}),
     ("gemma2 gemma3 qwen2 qwen3", {"step_masks": "by layer type"}),

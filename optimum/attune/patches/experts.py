@@ -17,7 +17,7 @@ from .attention.recompute import request_for
 from .calls import by_name, parameters_of
 from .foreign import has_hooks
 from .layers.activation import activation_of
-from .layers.parts import may_replace
+from .layers.parts import is_library_module, may_replace
 from .patcher import REPLACED, Patcher
 from .probe import agree, noise, probe, stand_in
 from .snapshot import remembered
@@ -94,7 +94,7 @@ def _plan_or_reason(module: Any) -> _Plan | str:
         return "its experts are spread over several ranks"
     act = module._modules.get("act_fn")
     is_bare = act is not None and not has_hooks(act) and may_replace(act)
-    plan = _recognised(module, activation_of(act) if is_bare else None) if may_replace(module) else None
+    plan = _recognised(module, activation_of(act) if is_bare else None) if is_library_module(module) else None
     return plan or "it does not give the numbers of the fused operation"
 
 

@@ -36,6 +36,7 @@ class Batch:
         self.plans: dict[Any, Any] | None = None  # of the layers, while nothing in the model can have been edited
         self.callers_mask: Tensor | None = None  # [B, T], where a model around the base has made `built_masks` of it
         self.built_masks: dict[str, Any] | None = None
+        self.vouched_to: list[Any] = []  # the `Evidence` of each stack that skipped padding on the head's word
         self.sharing: Any = None  # With a `Sharing`, the layout below is that of the whole sequences.
         self.may_blind = True  # False if each sequence is known to begin with a real token
         self.sides: dict[str, np.ndarray] = {}  # the padding that could be skipped, by where it lies in its row

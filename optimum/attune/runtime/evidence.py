@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 CLEAN_PASSES = 2  # backward passes that must leave padding alone before it is skipped
-_MOST_PENDING = 16
+_MOST_PENDING = 256
 _WAS_READ = "a gradient reached a padded position"
 
 
 class _Pass(NamedTuple):
     sides: dict[str, np.ndarray]  # bool [B, T] each: the padding that is watched, by where it lies in its row
     was_skipped: bool
+    counts: bool  # If it is clean, that is evidence.
     largest: Tensor  # [B, T]: the float32 bits of each position's largest gradient
 
 
@@ -32,6 +33,7 @@ class Evidence:
 
     def __init__(self) -> None:
         self.has_failed = False  # Padding was skipped, and then read.
+        self.trusts_head = True  # until a gradient shows that the caller's loss reads more than the head's does
         self._clean: Counter[str] = Counter()
         self._read: set[str] = set()
         self._pending: deque[_Pass] = deque(maxlen=_MOST_PENDING)
@@ -44,29 +46,40 @@ class Evidence:
             return "no backward pass has yet shown that padding goes unread"
         return None
 
-    def watch(self, output: Tensor, sides: dict[str, np.ndarray], was_skipped: bool) -> None:
+    def watch(self, output: Tensor, sides: dict[str, np.ndarray], was_skipped: bool, counts: bool = True) -> None:
+        """`output` has a row for each position, in any shape."""
         if sides and output.requires_grad and (was_skipped or not (self.has_failed or self._read >= sides.keys())):
-            output.register_hook(functools.partial(self._note, sides, was_skipped))
+            output.register_hook(functools.partial(self._note, sides, was_skipped, counts))
 
-    def _note(self, sides: dict[str, np.ndarray], was_skipped: bool, gradient: Tensor | None) -> None:
+    def handed_out(self, output: Tensor) -> Tensor:
+        """A head's result for its caller, as a view. A square has no gradient at zero, so any use casts doubt."""
+        view = output.view_as(output)
+        view.register_hook(self._distrust_head)
+        return view
+
+    def _distrust_head(self, gradient: Tensor | None) -> None:
+        self.trusts_head &= gradient is None
+
+    def _note(self, sides: dict[str, np.ndarray], was_skipped: bool, counts: bool, gradient: Tensor | None) -> None:
         if type(gradient) is Tensor:
             largest = torch.linalg.vector_norm(gradient.detach(), torch.inf, dim=-1).float()
-            self._pending.append(_Pass(sides, was_skipped, largest.view(torch.int32)))
+            largest = largest.view(next(iter(sides.values())).shape)
+            self._pending.append(_Pass(sides, was_skipped, counts, largest.view(torch.int32)))
 
     def take_pending(self) -> list[_Pass]:
         return [self._pending.popleft() for _ in range(len(self._pending))]
 
     def judge(self, passes: list[_Pass], values: list[np.ndarray]) -> None:
         """`values` are those of each pass's `largest`."""
-        for (sides, was_skipped, _), bits in zip(passes, values, strict=True):
+        for (sides, was_skipped, counts, _), bits in zip(passes, values, strict=True):
             largest = bits.astype(np.int32).view(np.float32)
             others = largest[~functools.reduce(np.logical_or, sides.values())]
             if not np.isfinite(others).all():
                 continue  # An overflow, as a loss scaler provokes, spreads everywhere.
             read = {side for side, places in sides.items() if np.nan_to_num(largest[places]).any()}
             self._read |= read
-            self._clean.update(sides.keys() - read if others.any() else ())
-            if read and was_skipped and not self.has_failed:
+            self._clean.update(sides.keys() - read if counts and others.any() else ())
+            if read and (was_skipped or not self.trusts_head) and not self.has_failed:
                 self.has_failed = True
                 warnings.warn(
                     f"{_WAS_READ} that was skipped, so a recent step was computed from zeros there and differs from "

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from optimum.attune.backends.base import Logits
 from optimum.attune.backends.kernels.attention import AttentionProblem
 from optimum.attune.backends.kernels.recurrence import Recurrence
 from optimum.attune.backends.triton import launching
@@ -22,6 +23,7 @@ from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.experts import products, rows
 from optimum.attune.backends.triton.launching import Card
 from optimum.attune.backends.triton.layers import glu, norm, rotary
+from optimum.attune.backends.triton.loss import scores
 from tests.backends.triton.descriptors import broken_descriptors
 from tests.ops.recurrences.cases import Case
 
@@ -133,6 +135,8 @@ def compile_layers(capability, width, heads, dim, turned, activation, joined=Fal
         hidden = glu.forward(x, other, activation, True)
         glu.backward(x, other, hidden, activation, True, out=other)
         if joined:
+            factors, targets = torch.zeros(2, tokens), torch.zeros(tokens, dtype=torch.int64)
+            scores.score_tokens(x, x[0], targets, factors, Logits(0.5, 30.0, 0.9))
             norm.forward(x, x[0], x[0], x, 1 / tokens, "layer", True)
             norm.backward(x, x[0], x, x, 1 / tokens, "layer", 2)
             glu.backward(x, None, glu.forward(x, None, "relu2", False), "relu2", False)

@@ -402,3 +402,20 @@ def test_a_model_on_the_meta_device_is_recognised():
     with torch.device("meta"):
         report = fuse(tiny_model("qwen3"), "reference")
     assert all(detail.endswith("gated activation, norms, rotary embedding") for _, detail in details(report).values())
+
+
+def test_a_users_own_layer_runs_its_own_code_around_the_fused_parts(calls):
+    class Noting(modeling_llama.LlamaDecoderLayer):
+        def forward(self, x, **kwargs):
+            seen.append(x.shape)
+            return super().forward(x, **kwargs) * len(seen)
+
+    seen, (stock, fused) = [], pair("llama", "cpu", None)
+    for model in (stock, fused):
+        model.model.layers[0].__class__ = Noting
+    fuse(fused, "reference")
+    assert not seen
+    ours = [fused(**short_batch(stock)).logits for _ in range(2)]
+    seen.clear()
+    assert all(relative_error(it, stock(**short_batch(stock)).logits) < 1e-5 for it in ours)
+    assert calls["rotary"] == 4

@@ -14,7 +14,8 @@ from optimum.attune.patches.padding import reasons
 from optimum.attune.runtime.evidence import CLEAN_PASSES
 from tests.examples.saved_models import save_model
 from tests.patches.spies import host_reads_and_copies
-from tests.patches.tiny import batch_for, gradients, relative_error, tiny_model
+from tests.patches.tiny import batch_for, gradients, relative_error, stock_and_patched, tiny_model
+from tests.sweep import fast_paths
 
 from .cases import PACKED, PADDED, WITH_TWO_READ, assert_same_step, labelled, pair, shapes_seen
 
@@ -208,3 +209,27 @@ def test_a_pipeline_hands_out_stocks_vectors_for_padding():
     assert (
         relative_error(torch.cat(pipeline(texts, batch_size=2, return_tensors=True), 1), torch.cat(expected, 1)) < 1e-5
     )
+
+
+_SIDE_LOSSES = {
+    "logits": ("llama", {}, lambda outputs: outputs.logits.square().mean()),
+    "routers": ("mixtral", {"output_router_logits": True}, lambda outputs: outputs.router_logits[0].square().mean()),
+    "encoder": ("t5", {}, lambda outputs: outputs.encoder_last_hidden_state.square().mean()),
+}
+
+
+@pytest.mark.parametrize("reads", _SIDE_LOSSES)
+def test_a_loss_beside_the_heads_is_noticed_even_if_it_has_no_gradient_at_zero(reads, device, monkeypatch):
+    monkeypatch.setattr("optimum.attune.backends.devices.packing_cost", lambda tokens: 0)
+    family, fields, side_loss = _SIDE_LOSSES[reads]
+    stock, patched = stock_and_patched(family, device, **fields)
+
+    def step(model):
+        outputs = model.train()(**fast_paths.labelled(model, "right"))
+        return gradients(model, outputs.loss + side_loss(outputs))
+
+    step(patched)
+    assert attune.stats(patched).paths["padding"].taken
+    assert relative_error(step(patched), step(stock)) < 1e-4
+    with pytest.warns(UserWarning, match="a gradient reached a padded position"):
+        assert relative_error(step(patched), step(stock)) < 1e-4

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from optimum import attune
-from tests.patches.tiny import relative_error
+from tests.patches.tiny import relative_error, tiny_model
 from tests.sweep.comparison import gradient_error, gradients_of
 from tests.sweep.fast_paths import Rows, labelled
 from tests.sweep.models import build
@@ -98,3 +98,18 @@ def test_another_checkpoint_wrapper_or_a_hook_keeps_the_padding(device):
     layers[0] = checkpoint_wrapper(layers[0])
     patched(**batch, use_cache=False).loss.backward()
     assert (padding_stats(patched).taken, len(padding_stats(patched).not_taken)) == (0, 2)
+
+
+def test_a_row_without_tokens_or_with_a_hole_keeps_the_padding(device):
+    _, patched = pair("lfm2", device)
+    for place in ((1, slice(None)), (0, 3)):
+        batch = labelled(patched, "right")
+        batch["attention_mask"][place] = 0
+        batch["labels"][place[0]] = -100
+        patched(**batch)
+    assert padding_stats(patched).not_taken == {"a row has padding between its tokens, or nothing else": 2}
+
+
+def test_a_block_that_mixes_its_tokens_is_left_alone():
+    report = attune.patch(tiny_model("doge", is_moe=True, num_experts=16))
+    assert "no feed-forward block" in next(it.detail for it in report.entries if it.patch == "padding")

@@ -8,7 +8,8 @@ import transformers
 
 from optimum import attune
 from optimum.attune.patches.calls import parameters_of
-from tests.patches.tiny import relative_error
+from tests.patches.tiny import batch_for, relative_error
+from tests.sweep import models
 from tests.sweep.comparison import gradient_error, gradients_of
 from tests.sweep.fast_paths import Rows
 from tests.sweep.sizes import tiny_config
@@ -115,3 +116,15 @@ def test_the_head_is_evidence_enough(model_type, device, monkeypatch):
     attune.patch(model := build(model_type, device))
     model(**batch_with_images(model, "right"))
     assert attune.stats(model).paths["padding"].taken == 1
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
+def test_every_layers_output_on_a_named_backend(model_type, device):
+    """Gemma 3n has several streams, and Gemma 4 a head size for each layer."""
+    stock = models.build(model_type).to(device)
+    attune.patch(patched := copy.deepcopy(stock), "portable", skip_padding=True)
+    batch = batch_for(stock, "right")
+    ours, theirs = (model(**batch, output_hidden_states=True).hidden_states for model in (patched, stock))
+    real = batch["attention_mask"].bool()
+    assert attune.stats(patched).paths["padding"].taken == 1
+    assert all(relative_error(a[..., real, :], b[..., real, :]) < 1e-4 for a, b in zip(ours, theirs, strict=True))

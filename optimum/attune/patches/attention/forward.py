@@ -63,7 +63,7 @@ def attention_forward(
     is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
     has_bias = options.get("position_bias") is not None
     # Keys are hidden from sdpa with a finite number too, by a mask that a model makes and wherever there is a bias.
-    is_finite = stock == "eager" or has_bias or (isinstance(mask, Tensor) and options.get("indices") is None)
+    is_finite = stock == "eager" or has_bias or (isinstance(mask, Tensor) and not _is_sparse(type(module)))
     blind = _blind_queries(mask, query, options) if is_ours and is_finite else None
     if blind is not None and torch.is_grad_enabled() and has_bias and stock == "eager":
         is_ours = False
@@ -247,6 +247,11 @@ def _without_state(module: nn.Module) -> tuple[str | None, str]:
         return old[0], old[1]
     stock = _default_of(type(module))
     return None, _OWN if stock == "eager" and not torch.compiler.is_compiling() and _differs(module) else stock
+
+
+@torch.compiler.assume_constant_result
+def _is_sparse(kind: type) -> bool:
+    return family_of(kind).sparse
 
 
 def _differs(module: nn.Module) -> bool:

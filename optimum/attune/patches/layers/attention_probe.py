@@ -12,6 +12,7 @@ from ..attention.forward import TRIAL
 from ..calls import parameters_of
 from ..probe import agree, noise, probe, stand_in, widths
 from .attention import CACHE_NAMES, MASK, TABLES, AttentionPlan, arguments_of, emit_attention
+from .parts import is_library_module
 from .program import Builder
 
 _MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
@@ -23,7 +24,7 @@ def plan_attention(
     module: Any, builder: Builder, arguments: list[int], keywords: tuple[str, ...], fuses: bool
 ) -> tuple[AttentionPlan, dict[str, int]] | None:
     """Its plan for such a call, and the arguments' registers by name."""
-    if (given := arguments_of(module, builder, arguments, keywords)) is None:
+    if not is_library_module(module) or (given := arguments_of(module, builder, arguments, keywords)) is None:
         return None
     tables = builder.kinds[given.get(TABLES, builder.none)]
     if type(tables) is not int and tables is not type(None):

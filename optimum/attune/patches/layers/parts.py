@@ -20,6 +20,11 @@ def may_replace(module: nn.Module) -> bool:
     return is_library_code(kind.forward) or not is_library_code(defining_class(kind))
 
 
+def is_library_module(module: nn.Module) -> bool:
+    """A user's own `forward` may draw lots, keep notes or read a global, and one trial would miss that."""
+    return is_library_code(type(module)) and is_library_code(type(module).forward)
+
+
 def parameter(module: Any, name: str) -> Any:
     """Quicker than the attribute, but FSDP1 and replicas keep their tensors elsewhere."""
     held = module._parameters

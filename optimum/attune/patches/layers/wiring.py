@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from ..foreign import is_library_code
 from ..probe import probe, stand_in
+from .parts import is_library_module
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
@@ -98,9 +99,7 @@ def wiring_of(module: nn.Module, present: tuple[bool, ...], keywords: tuple[str,
     """For a call with arguments that are `present` or None, the last of them under `keywords`."""
     if not module._modules or module._parameters or module._buffers or isinstance(module, PreTrainedModel):
         return None
-    # Any other code of a user's might do anything when it is called.
-    is_familiar = is_library_code(type(module).forward) or not module._modules.keys().isdisjoint({"mlp", "down_proj"})
-    return _recorded(module, module.training, present, keywords) if is_familiar else None
+    return _recorded(module, module.training, present, keywords) if is_library_module(module) else None
 
 
 @probe

@@ -17,7 +17,7 @@ from ...runtime.packing import Packing, with_riders
 from ..calls import by_name, is_one_token, whole_sequences
 from ..state import STATE, Wrapper
 from . import reasons
-from .packed import restore_outputs
+from .packed import restore_outputs, watch_padded
 from .reading import count_miss, evidence_of, read, unbuild_masks
 from .rows import documents_in_rows
 
@@ -32,7 +32,7 @@ def stack_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> 
         return forward(base, *args, **kwargs)
     # Both halves of an encoder-decoder are given the same one.
     state, batch = getattr(base, STATE), Batch(given.head and given.head.for_stack(base))
-    batch.callers_mask = given.callers_mask
+    batch.callers_mask, batch.vouched_to = given.callers_mask, given.vouched_to
     unbuild_masks(inputs, batch)
     tokens: Any = whole_sequences(inputs | {"encoder_hidden_states": None})
     mask = inputs.get("attention_mask")
@@ -58,8 +58,7 @@ def stack_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> 
     if reason:
         count_miss(state, reason, inputs)
         outputs = forward(base, *args, **kwargs)
-        if batch.sides:
-            evidence.watch(outputs[0], batch.sides, was_skipped=False)
+        watch_padded(outputs, batch, evidence)
         return outputs
 
     state.counters.took("padding")

@@ -14,7 +14,7 @@ from ...runtime.evidence import sides_of
 from ..calls import by_name, has_axes, is_one_token, passed_cache, whole_sequences
 from ..state import STATE, State, Wrapper
 from . import reasons
-from .packed import run_packed
+from .packed import run_packed, watch_padded
 from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
 
@@ -73,8 +73,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     else:
         cu_seqlens = boundaries(batch.bounds(), tokens.device) if len(batch.starts) else None
         outputs = forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, mask, cu_seqlens)})
-    if batch.sides:
-        evidence.watch(outputs[0], batch.sides, was_skipped=False)
+    watch_padded(outputs, batch, evidence)
     return outputs
 
 

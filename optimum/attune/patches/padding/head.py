@@ -31,17 +31,36 @@ def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> A
     reads, doubt = remembered(head, _examine, outside_base, LOSS_FILES)
     if reads is None or (inputs := by_name(head, args, kwargs)) is None:
         return forward(head, *args, **kwargs)
+    batch = Batch()
     if all(map(takes_batch, stacks_of(head))):
         needs_pad = reads in (Reads.LAST_TOKEN, Reads.TARGETS)
         pad = getattr(head.config.get_text_config(), "pad_token_id", None) if needs_pad else None
-        kwargs[KEYWORD] = Batch(HeadCall(reads, inputs, pad, doubt))
+        batch = kwargs[KEYWORD] = Batch(HeadCall(reads, inputs, pad, doubt))
     shifts = reads is Reads.NEXT_TOKENS and inputs.get("labels") is not None
     caches = getattr(state_of(head.get_decoder()) if shifts else None, "caches", {})
     caches[SHIFTS] = True
     try:
-        return forward(head, *args, **kwargs)
+        outputs = forward(head, *args, **kwargs)
     finally:
         caches.pop(SHIFTS, None)
+    return _handed_out(outputs, batch) if batch.vouched_to and torch.is_grad_enabled() else outputs
+
+
+def _handed_out(outputs: Any, batch: Batch) -> Any:
+    """Its results for each position can be read where they were skipped."""
+
+    def watched(x: Any, least_axes: int = 3) -> Any:
+        if type(x) is tuple:
+            return tuple(watched(it, 2) for it in x)
+        for evidence in batch.vouched_to if isinstance(x, Tensor) and x.requires_grad and x.ndim >= least_axes else ():
+            x = evidence.handed_out(x)
+        return x
+
+    if isinstance(outputs, tuple):
+        return tuple(map(watched, outputs))
+    for name in list(outputs):
+        outputs[name] = watched(outputs[name])
+    return outputs
 
 
 @stored_as("relay")

@@ -77,6 +77,8 @@ def restore_outputs(outputs: Any, packing: Packing, batch: Batch, evidence: Evid
     """Give each the batch's shape, with zeros that are watched at the skipped positions."""
 
     def restored(x: torch.Tensor) -> torch.Tensor:
+        if is_packed and x.shape[:2] != (1, len(packing.index)):  # Gemma 3n has several streams.
+            return torch.stack(list(map(restored, x)))
         x = packing.unpack(x if is_packed else packing.pack(x))
         evidence.watch(x, batch.sides, was_skipped=True)
         return x
@@ -88,6 +90,19 @@ def restore_outputs(outputs: Any, packing: Packing, batch: Batch, evidence: Evid
     if (logits := outputs.get("router_logits")) is not None:
         tokens = len(packing.index)
         outputs["router_logits"] = tuple(packing.restore(x) if tokens in x.shape[:-1] else x for x in logits)
+        _watch_routers(outputs["router_logits"][-1:], batch, evidence, was_skipped=True)
+
+
+def watch_padded(outputs: Any, batch: Batch, evidence: Evidence) -> None:
+    if batch.sides:
+        evidence.watch(outputs[0], batch.sides, was_skipped=False)
+        _watch_routers(getattr(outputs, "router_logits", None) or (), batch, evidence, was_skipped=False)
+
+
+def _watch_routers(logits: Any, batch: Batch, evidence: Evidence, was_skipped: bool) -> None:
+    for x in logits:
+        if isinstance(x, torch.Tensor) and x.shape[:-1].numel() == batch.real.size:
+            evidence.watch(x, batch.sides, was_skipped, counts=False)
 
 
 def _pooled(base: Any, hidden: torch.Tensor) -> torch.Tensor:

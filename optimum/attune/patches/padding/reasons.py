@@ -28,6 +28,7 @@ NO_PADDING = "the batch has no padding"
 OFF = "skip_padding is off"
 _FOREIGN, _NO_GAIN = "its forward is not transformers' own", "there is too little padding to gain from"
 _FOR_CHECKPOINTS = ("transformers.modeling_utils", "peft.")  # Their hooks only make the embeddings require a gradient.
+_HEAD_DIMS = ("head_dim", "attention_head_size", "qk_head_dim")
 _LEAST_SHARE = 1 / 16  # of padding in the batch
 
 
@@ -88,6 +89,8 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
         return OFF
     if np.count_nonzero(kept & ~real) > len(real) or not skipped or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
+    if not family_of(base).token_wise and (has_holes(real) or not real.any(1).all()):
+        return "a row has padding between its tokens, or nothing else"
     if not wanted and not _pays(base, state, tokens, skipped):
         return _NO_GAIN
     if not devices.skips_padding(tokens.device):
@@ -147,7 +150,10 @@ def reader_reason(base: Any, state: State, inputs: dict[str, Any], batch: Batch,
         return "the call returns every layer's output"
     head = batch.head
     is_known = head is not None and not head.doubt and not head.leaves_scoring_to_caller()
-    return None if is_known and not has_hooks(base, PASSIVE) else evidence.doubt(batch.sides)
+    if not is_known or not evidence.trusts_head or has_hooks(base, PASSIVE):
+        return evidence.doubt(batch.sides)
+    batch.vouched_to.append(evidence)
+    return None
 
 
 def _inside(base: Any) -> list[nn.Module]:
@@ -171,6 +177,10 @@ def _takes_packed_rows(base: Any, state: State, tokens: Tensor) -> bool:
     """A backend that is asked for by name runs or raises."""
     if (name := requested_name(state.options.backend)) is None:
         return True
-    config = base.config
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return name_if_any(("attention", tokens.device, base.dtype, dim, dim), ("cu_seqlens",), name) is not None
+    found: dict[Any, Any] = examined(base)[1]
+    if _HEAD_DIMS not in found:
+        found[_HEAD_DIMS] = {
+            it for module in base.modules() for field in _HEAD_DIMS if type(it := vars(module).get(field)) is int
+        }
+    calls = (("attention", tokens.device, base.dtype, dim, dim) for dim in found[_HEAD_DIMS] or (64,))
+    return all(name_if_any(call, ("cu_seqlens",), name) is not None for call in calls)
