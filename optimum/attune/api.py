@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .backends.registry import require_known
-from .integrations import holders, peft, trl  # noqa: F401  (peft registers its reader.)
+from .integrations import bitsandbytes, holders, peft, trl  # noqa: F401  (Two only register their readers.)
 from .integrations.ddp import spare_constants
 from .patches import legacy
 from .patches.attention import switch_attention

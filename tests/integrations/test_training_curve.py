@@ -26,7 +26,7 @@ def rows():
 def loss_curve(kind, output, is_patched):
     datasets, peft, trl = map(pytest.importorskip, ("datasets", "peft", "trl"))
     data = [{"text": it["prompt"] + it["chosen"]} for it in rows()] if kind == "SFT" else list(rows())
-    settings = {"max_steps": STEPS, "logging_steps": WINDOW, "learning_rate": 2e-4 if kind == "SFT" else 2e-5}
+    settings = {"max_steps": STEPS, "logging_steps": WINDOW, "learning_rate": 2e-4 if kind == "SFT" else 4e-5}
     transformers.set_seed(0)
     trainer = getattr(trl, f"{kind}Trainer")(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16),

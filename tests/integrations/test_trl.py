@@ -39,7 +39,7 @@ def packed_calls():
 
 
 def logs(trainer):
-    times = ("runtime", "second", "time", "flos")
+    times = ("runtime", "second", "time")
     return [
         {name: it for name, it in log.items() if not any(map(name.__contains__, times))}
         for log in trainer.state.log_history

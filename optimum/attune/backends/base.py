@@ -64,7 +64,7 @@ class Step(NamedTuple):
     """One operation of a chain. Its inputs and outputs are numbered registers; an absent tensor's holds None.
 
     | kind | inputs | options |
-    | linear | x, an update that only this step reads, weight, bias | |
+    | linear | x, an update that only this step reads, weight, bias | None, or what gives an absent, frozen weight |
     | low_rank | x, and an adapter's two weights in any dtype | its scale |
     | norm | x, residual, weight, bias | eps; "rms", "once", "offset" or "layer"; whether autocast widens it |
     | glu | gate, up, and a following linear layer's weight and bias | activation, gated |

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..patches.loss.forward import LOSS_ONLY
@@ -16,7 +16,7 @@ from ..patches.state import Options, state_of
 # These look at real tokens only. Feature extraction hands the padding out.
 _PIPELINES = ("TextClassification", "ZeroShotClassification", "TokenClassification", "FillMask")
 _SENTENCE_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout", "LayerNorm", "LogitScore")
-_TRAINER_METHODS = ("prediction_step", "call_model_init")
+_TRAINER_METHODS = ("prediction_step", "call_model_init", "floating_point_ops")
 
 
 def root_of(target: object) -> nn.Module:
@@ -86,6 +86,8 @@ def serve_trainer(trainer: Any, patch_again: Callable[[Any], object], patcher: P
     release_trainer(trainer)
     if _reads_only_the_loss(trainer) and type(trainer).prediction_step.__module__.startswith("transformers."):
         _wrap(trainer, "prediction_step", _predict)
+    if type(trainer).floating_point_ops.__module__.startswith("transformers."):
+        _wrap(trainer, "floating_point_ops", functools.partial(_count_operations, {}))
     if trainer.model_init is not None:
         _wrap(trainer, "call_model_init", functools.partial(_new_model, patch_again))
 
@@ -120,6 +122,17 @@ def _predict(step: Any, model: nn.Module, inputs: Any, prediction_loss_only: boo
         return step(model, inputs, prediction_loss_only, *args, **kwargs)
     finally:
         caches.pop(LOSS_ONLY, None)
+
+
+def _count_operations(known: dict[str, Any], count: Any, inputs: dict[str, Any]) -> int:
+    """Trainer walks all parameters for this figure at every step. Once a run will do."""
+    trainer = count.__self__
+    tokens = inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
+    if not isinstance(tokens, Tensor) or not tokens.numel():
+        return count(inputs)
+    if known.get("run") is not trainer.state:
+        known.update(run=trainer.state, per_token=count(inputs) // tokens.numel())
+    return known["per_token"] * tokens.numel()
 
 
 def _new_model(patch_again: Callable[[Any], object], make: Any, *args: Any, **kwargs: Any) -> Any:

@@ -36,8 +36,17 @@ class Sharing(NamedTuple):
         """From `[1, N, ...]` to `[1, M, ...]`."""
         return _Spread.apply(x, self.sources)
 
+    def spread_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        """`spread` for attention's inputs, `[1, H, N, D]`."""
+        return _SpreadHeads.apply(self, query, key, value)
+
     def distinct(self, x: Tensor) -> Tensor:
-        return x.index_select(1, self.firsts)
+        return _Distinct.apply(x, self.firsts)
+
+
+def _summed(d_out: Tensor, sources: Tensor, tokens: int) -> Tensor:
+    wide = d_out.to(torch.promote_types(d_out.dtype, torch.float32))
+    return wide.new_zeros(1, tokens, *wide.shape[2:]).index_add_(1, sources, wide).to(d_out.dtype)
 
 
 class _Spread(torch.autograd.Function):
@@ -45,10 +54,37 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sources: Tensor) -> Tensor:
-        ctx.sources, ctx.shape = sources, x.shape
+        ctx.sources, ctx.tokens = sources, x.shape[1]
         return x.index_select(1, sources)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
-        wide = d_out.to(torch.promote_types(d_out.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(1, ctx.sources, wide).to(d_out.dtype), None
+        return _summed(d_out, ctx.sources, ctx.tokens), None
+
+
+class _SpreadHeads(torch.autograd.Function):
+    """Of a query's copies only the first has a result that counts, and so a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, sharing: Sharing, *heads: Tensor) -> tuple[Tensor, ...]:
+        ctx.sharing = sharing
+        return tuple(x.transpose(1, 2).index_select(1, sharing.sources).transpose(1, 2) for x in heads)
+
+    @staticmethod
+    def backward(ctx: Any, *d_heads: Tensor) -> tuple[Tensor | None, ...]:
+        (sources, firsts), (d_query, *others) = ctx.sharing, (it.transpose(1, 2) for it in d_heads)
+        found = d_query.index_select(1, firsts), *(_summed(it, sources, len(firsts)) for it in others)
+        return None, *(it.transpose(1, 2) for it in found)
+
+
+class _Distinct(torch.autograd.Function):
+    """`index_select` of each row once at most, whose gradient needs no atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, firsts: Tensor) -> Tensor:
+        ctx.firsts, ctx.shape = firsts, x.shape
+        return x.index_select(1, firsts)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        return d_out.new_zeros(ctx.shape).index_copy_(1, ctx.firsts, d_out), None

@@ -138,4 +138,5 @@ def test_a_quantised_base(bits, device, tmp_path):
         models.append(get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).train())
     report = attune.patch(models[0], None if device.type == "cuda" else "triton", skip_padding=False)
     assert "LoRA" in str(report)
-    assert_same(*models, limit=1e-4 if bits == 4 else 2e-2)  # With 8 bits the activations are rounded too.
+    out = assert_same(*models, limit=1e-4 if bits == 4 else 2e-2)  # With 8 bits the activations are rounded too.
+    assert (chains_in(out) == 2) == (bits == 4)

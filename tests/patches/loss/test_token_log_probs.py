@@ -67,7 +67,8 @@ def test_of_equal_logits_the_first_is_the_top_one(target):
 
 def test_a_frozen_head_keeps_no_logits_and_no_tokens_give_zeros():
     (hidden, weight), targets = problem("cpu", vocabulary=999)
-    saved = token_log_probs(hidden, weight.detach(), targets).log_probs.grad_fn.saved_tensors
+    scores = token_log_probs(hidden, weight.detach(), targets)
+    saved = scores.log_probs.grad_fn.saved_tensors
     assert [it.numel() for it in saved if it is not None and it.numel() >= 11 * 999] == [weight.numel()]
     token_log_probs(hidden[:0], weight, targets[:0]).log_probs.sum().backward()
     assert not weight.grad.any()

@@ -91,9 +91,8 @@ def _attend_whole_sequences(
     if mask.may_be_edited() or options.get("position_bias") is not None or options.get("indices") is not None:
         return attention_forward(module, query, key, value, mask.as_tensor(), **options)
     sharing, whole = mask.on(query.device).shared  # type: ignore[misc]
-    q = query.transpose(1, 2).index_select(1, sharing.sources)  # Only one copy of a query gets a gradient.
-    k, v = (sharing.spread(x.transpose(1, 2)) for x in (key, value))
-    out = attention_forward(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), whole, **options)[0]
+    q, k, v = sharing.spread_heads(query, key, value)
+    out = attention_forward(module, q, k, v, whole, **options)[0]
     return sharing.distinct(out), None
 
 

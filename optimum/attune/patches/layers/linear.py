@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .activation import emit_with_linear
 from .parts import Fusing, parameter
 from .program import Builder
-from .projection import LowRank
+from .projection import LowRank, dequantiser
 
 
 def emit_linear(
@@ -17,9 +17,10 @@ def emit_linear(
     """`update` is added to the result, and nothing else may read it."""
     if takes_activation and (both := emit_with_linear(builder, linear, x)) is not None:
         return both
-    parameters = [builder.parameter(linear, name) for name in ("weight", "bias")]
+    load = dequantiser(linear)
+    parameters = [builder.none if load else builder.parameter(linear, "weight"), builder.parameter(linear, "bias")]
     inputs = x, builder.none if update is None else update
-    return builder.emit(functools.partial(_linear, linear), inputs, ("linear", parameters))
+    return builder.emit(functools.partial(_linear, linear), inputs, ("linear", parameters, load))
 
 
 def emit_low_rank(builder: Builder, adapter: LowRank, x: int) -> int:

@@ -16,7 +16,7 @@ from .attention import emit_attention
 from .attention_probe import plan_attention
 from .parts import Fusing, may_replace
 from .program import Builder, Program
-from .projection import Adapted, adapted, is_plain_linear
+from .projection import Adapted, adapted, dequantiser, is_plain_linear
 from .wiring import Value, wiring_of
 
 _SAME_NUMBERS = ("fused", "gelu")  # Other wrappers of ours must run.
@@ -104,12 +104,12 @@ class _Lowering:
         return activation.emit_activation(builder, module, x)
 
     def _adapted(self, found: Adapted, x: int) -> int | None:
-        """A quantised base is called as it is. A plain one adds its product to the adapter's."""
+        """A base whose weight can be read adds its product to the adapter's. Any other is called as it is."""
         builder, (base, adapters) = self.builder, found
         if len(adapters) != 1:
             return None if adapters else self.call(base, [x])
         update = linear.emit_low_rank(builder, adapters[0], self.call(adapters[0].dropout, [x]))
-        if is_plain_linear(base):
+        if is_plain_linear(base) or dequantiser(base):
             return linear.emit_linear(builder, base, x, update)
         return builder.emit(linear.add_update, [self.call(base, [x]), update], ("update", ()))
 

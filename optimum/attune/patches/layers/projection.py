@@ -23,11 +23,18 @@ class Adapted(NamedTuple):
     adapters: tuple[LowRank, ...]  # those that are active now
 
 
-ADAPTER_READERS: list[Callable[[nn.Module], Adapted | None]] = []  # `integrations` fills it.
+# `integrations` fills these.
+ADAPTER_READERS: list[Callable[[nn.Module], Adapted | None]] = []
+WEIGHT_READERS: list[Callable[[nn.Module], Callable[[], Tensor] | None]] = []
 
 
 def adapted(module: nn.Module) -> Adapted | None:
     return next(filter(None, (read(module) for read in ADAPTER_READERS)), None)
+
+
+def dequantiser(module: nn.Module) -> Callable[[], Tensor] | None:
+    """For a linear layer that only multiplies by a quantised weight, what gives that weight."""
+    return next(filter(None, (read(module) for read in WEIGHT_READERS)), None)
 
 
 def terms_of(module: Any, x: Tensor) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor]]:

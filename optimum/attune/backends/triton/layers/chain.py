@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from .... import _compat
 from ...base import Chain
-from ...kernels.observers import unobserved
+from ...kernels.observers import saving_is_hooked, unobserved
 from .operations import OPERATIONS, Gradients, launchers, refuse_second_derivative
 from .steps import BACKWARD, FORWARD, BackwardPass, ForwardPass
 
@@ -32,18 +32,35 @@ class _Chain(Function):
             ends.append(len(saved))
         ctx.chain, ctx.wanted, ctx.ends = chain, wanted, ends
         ctx.shapes = {register: it.shape for register, it in values.items() if register in wanted}
-        ctx.save_for_backward(*saved)
+        _save(ctx, saved, run)
         ctx.set_materialize_grads(False)
         # Detached, since autograd would forbid the caller to edit a view in place.
         return tuple([values[it] if it in chain.inputs else values[it].detach() for it in chain.outputs])
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
-        saved = ctx.saved_tensors
+        saved = _saved(ctx)
         with _compat.DisableAutocast():
             if not torch.is_grad_enabled():
                 return None, *_gradients(ctx, saved, d_results)
             return None, *_Last.apply(lambda: _gradients(ctx, saved, d_results), *d_results, *saved)
+
+
+def _save(ctx: Any, tensors: list[Any], run: ForwardPass) -> None:
+    """A checkpoint's hooks take longer over a tensor than a launch does, so they get only activations, each once."""
+    if not saving_is_hooked():
+        ctx.places = None
+        return ctx.save_for_backward(*tensors)
+    weights = set(map(id, run.weights()))
+    activations = {id(it): it for it in tensors if type(it) is Tensor and id(it) not in weights}
+    numbers = {key: number for number, key in enumerate(activations)}
+    ctx.places = [numbers.get(id(it), it) for it in tensors]
+    return ctx.save_for_backward(*activations.values())
+
+
+def _saved(ctx: Any) -> Sequence[Any]:
+    saved = ctx.saved_tensors
+    return saved if ctx.places is None else [saved[it] if type(it) is int else it for it in ctx.places]
 
 
 def _gradients(ctx: Any, saved: Sequence[Any], d_results: Sequence[Tensor | None]) -> Gradients:

@@ -1,6 +1,6 @@
 """Each kind of step in a chain. Its forward function returns its results, and what its backward one gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ class ForwardPass:
         self.autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
         self._cast: dict[int, Tensor] = {}
         self._adapters = {it: values[it] for step in chain.steps if step.kind == "low_rank" for it in step.inputs[1:]}
+
+    def weights(self) -> Iterable[Tensor]:
+        """The adapters' copies. Like parameters, they are small or shared, and no hook need see them saved."""
+        return self._adapters.values()
 
     def adapter(self, register: int, dtype: torch.dtype) -> Tensor:
         """Its weight in that dtype. All of a chain's are cast in one launch."""
@@ -83,6 +87,9 @@ def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
 def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
     x, update, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
     kept = x if step.inputs[2] in run.wanted else None, weight
+    if weight is None:  # It is made again in the backward pass.
+        weight = step.options[0]().to(x.dtype)
+        bias = bias if bias is None else bias.to(x.dtype)
     if update is None:
         return (linear(x, weight, bias),), kept
     out = update.clone() if step.inputs[1] in run.given else update
@@ -90,7 +97,9 @@ def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
     return (out if bias is None else out.add_(bias),), kept
 
 
-def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | None, weight: Tensor) -> None:
+def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | None, weight: Any) -> None:
+    if weight is None:
+        weight = step.options[0]().to(d_outputs[0].dtype)
     d_out = _as_rows(d_outputs[0], weight)
     run.add_parameters(step.inputs[2], step.inputs[3], d_out, x)
     run.add(step.inputs[1], d_outputs[0])
@@ -106,7 +115,7 @@ def _low_rank(run: ForwardPass, step: Step, x: Tensor, *weights: Tensor) -> Any:
         run.adapter(step.inputs[2], x.dtype),
     )
     low = _scaled_product(rows, down.t(), step.options[0])
-    return (low.mm(up.t()).view(*x.shape[:-1], -1),), (rows, low, down, up)
+    return (low.mm(up.t()).view(*x.shape[:-1], -1),), (x, low, down, up)
 
 
 def _low_rank_backward(
@@ -114,7 +123,7 @@ def _low_rank_backward(
 ) -> None:
     d_out = _as_rows(d_outputs[0], up)
     d_low = _scaled_product(d_out, up, step.options[0])
-    for register, left, right in ((step.inputs[1], d_low, x), (step.inputs[2], d_out, low)):
+    for register, left, right in ((step.inputs[1], d_low, x.reshape(-1, x.shape[-1])), (step.inputs[2], d_out, low)):
         if register in run.wanted:  # Adapters are float32, and so is the product before it is rounded.
             widens = left.is_cuda and left.dtype is not torch.float32
             run.add(register, torch.mm(left.t(), right, out_dtype=torch.float32) if widens else left.t().mm(right))
