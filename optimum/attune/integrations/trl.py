@@ -39,7 +39,7 @@ def version_reason() -> str | None:
 
 def score_for_trl(patcher: Patcher) -> None:
     for model in patcher.each(PreTrainedModel) if _FILE in sys.modules else ():
-        held = vars(model).get("forward")
+        held: Any = vars(model).get("forward")
         found = getattr(vars(model).get(_compat.FORWARD_BEFORE_AUTOCAST, held), "__func__", None)
         ours = next((it for it in (getattr(held, "__func__", None), found) if type(it) is _Scoring), None)
         if ours is None and (found is None or home(found) != _FILE or type(held) is not MethodType):
@@ -51,7 +51,7 @@ def score_for_trl(patcher: Patcher) -> None:
             if ours is None:
                 vars(model)["forward"] = MethodType(
                     _Scoring(held.__func__, settings, held.__func__ is not found), model
-                )  # type: ignore[union-attr]
+                )
             reason = "fuse_loss is off" if patcher.options(model).fuse_loss is False else _head_reason(model, settings)
         patcher.report("loss", model, not reason, reason or "scores the labelled tokens for TRL, without logits")
 

@@ -34,6 +34,7 @@ class ChunkedScores(ChunkedLoss):
     ) -> Tensor:
         """The four results as `[4, N]`. `factors` [2, N] weigh the first two, whose gradient replaces `logits`."""
         scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        slope: Any
         scores, slope = (scores if bias is None else scores + bias) * form.scale, form.scale / form.temperature
         if form.softcap is not None:
             scores = torch.tanh(scores / form.softcap)

@@ -69,7 +69,7 @@ def _from_batch(
 ) -> Mask | None:
     window, outer = rule.window(), shape
     if batch.sharing is not None:
-        shape = (1, 1, *[len(batch.sharing.sources)] * 2)
+        shape = (1, 1, len(batch.sharing.sources), len(batch.sharing.sources))
     if window is not None and not torch.compiler.is_compiling() and window >= batch.longest:
         window = None
     key_mask, cu_seqlens = batch.key_mask, batch.cu_seqlens
