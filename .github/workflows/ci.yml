@@ -52,6 +52,8 @@ jobs:
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # so that a range of commits can list them
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
