@@ -15,14 +15,15 @@ from tests.examples.saved_models import save_model
 from .pages import PAGES, fences_of, run_samples
 
 FINCH = "RWKV/v6-Finch-1B6-HF"
-# A folder with a model's name is loaded in its place. Only the first pages that a user meets get the real weights.
+# A folder with a model's name is loaded in its place. Only the guide's first page gets the real weights.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "google-bert/bert-base-uncased": "bert",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
     "RWKV/rwkv-4-169m-pile": "rwkv",
     FINCH: "rwkv6",
 }
-PRETRAINED = ("README.md", "docs/getting-started.md")
+PRETRAINED = ("docs/getting-started.md",)
 ON_GAUDI = "docs/hpu.md"  # tests/hpu_sim runs it
 WITH_SAMPLES = [page for page in PAGES if fences_of(page, "python") and page != ON_GAUDI]
 
@@ -51,7 +52,12 @@ READER = {
 
 # What the comments and the text around the samples promise, given the samples' variables and what they printed.
 CLAIMS = {
-    "README.md": lambda it, out: "patched  attention" in out and it["model"].config._attn_implementation == "sdpa",
+    "README.md": lambda it, out: (
+        "padding    taken 3 of 3" in out and it["trainer"].model.config._attn_implementation == "sdpa"
+    ),
+    "docs/training.md": lambda it, out: (
+        attune.stats(it["trainer"]).paths["prefixes"].taken and attune.stats(it["encoder"]).paths["padding"].taken
+    ),
     "docs/api.md": lambda it, out: "taken 1 of 2 times" in out and it["q"].grad.any(),
     "docs/benchmarking.md": lambda it, out: "clone" in out and "sample.py:" in out,
     "docs/debugging.md": lambda it, out: (
