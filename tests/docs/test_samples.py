@@ -14,12 +14,12 @@ from tests.examples.saved_models import save_model
 
 from .pages import PAGES, fences_of, run_samples
 
-FINCH = "RWKV/v6-Finch-1B6-HF"
+FINCH, MINILM = "RWKV/v6-Finch-1B6-HF", "sentence-transformers/all-MiniLM-L6-v2"
 # A folder with a model's name is loaded in its place. Only the guide's first page gets the real weights.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "google-bert/bert-base-uncased": "bert",
-    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    MINILM: "bert",
     "RWKV/rwkv-4-169m-pile": "rwkv",
     FINCH: "rwkv6",
 }
@@ -38,6 +38,10 @@ def has_a_padding_token_and_a_tuned_state(request):
     torch.save({f"blocks.{layer}.att.time_state": torch.randn(2, 16, 16) for layer in range(2)}, "state.pth")
 
 
+def has_an_encoder_that_pads(request):
+    AutoTokenizer.from_pretrained(MINILM, pad_token="</s>").save_pretrained(MINILM)
+
+
 def has_its_own_registry(request):
     monkeypatch = request.getfixturevalue("monkeypatch")
     monkeypatch.setattr(registry, "_backends", dict(registry.all_backends()))
@@ -48,6 +52,7 @@ READER = {
     "docs/extending.md": has_its_own_registry,
     "docs/fast-paths.md": has_a_process_group,
     "docs/recurrent-models.md": has_a_padding_token_and_a_tuned_state,
+    "docs/training.md": has_an_encoder_that_pads,
 }
 
 # What the comments and the text around the samples promise, given the samples' variables and what they printed.

@@ -1,12 +1,15 @@
 """Patched models on the device, against the CPU."""
 
+import contextlib
+
 import pytest
 import torch
 
 from optimum import attune
+from optimum.attune.integrations.ddp import constants_of
 from tests.matrix.cells import AUTOMATIC, model_cells, on_cells
 from tests.matrix.models import expected_and_patched, gradients_of, moved, prompts, reward_model, training_step
-from tests.patches.constants.models import pair_gradients, rewrite_buffers
+from tests.patches.constants.models import pair_gradients
 from tests.patches.tiny import relative_error
 
 
@@ -40,14 +43,26 @@ def test_left_padded_prompts_give_the_same_tokens_with_a_cache(cell, device):
     assert relative_error(torch.stack(ours.logits).cpu(), torch.stack(theirs.logits)) < 1e-4
 
 
+@contextlib.contextmanager
+def with_broadcast(model):
+    """Simulated, since not every device has a process group here: each buffer that `patch` leaves in it is written."""
+
+    def run(forward):
+        spared = constants_of(model)
+        torch.autograd.graph.increment_version([it for name, it in model.named_buffers() if name not in spared])
+        return forward()
+
+    yield run
+
+
 @on_feature("reward pair")
 def test_a_reward_pair_survives_the_broadcast_only_when_patched(cell, device):
     model = reward_model().to(device)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pair_gradients(model, rewrite_buffers)
+        pair_gradients(model, with_broadcast)
     stock = flat(pair_gradients(model))
     attune.patch(model, backend_of(cell))
-    patched = flat(pair_gradients(model, rewrite_buffers))
+    patched = flat(pair_gradients(model, with_broadcast))
     exact = flat(pair_gradients(reward_model().float()))
     assert relative_error(patched, exact) <= 2 * relative_error(stock, exact)
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -124,10 +124,10 @@ def _predict(step: Any, model: nn.Module, inputs: Any, prediction_loss_only: boo
         caches.pop(LOSS_ONLY, None)
 
 
-def _count_operations(known: dict[str, Any], count: Any, inputs: dict[str, Any]) -> int:
+def _count_operations(known: dict[str, Any], count: Any, inputs: Any) -> int:
     """Trainer walks all parameters for this figure at every step. Once a run will do."""
     trainer = count.__self__
-    tokens = inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
+    tokens = inputs.get(getattr(trainer.model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
     if not isinstance(tokens, Tensor) or not tokens.numel():
         return count(inputs)
     if known.get("run") is not trainer.state:

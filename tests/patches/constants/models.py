@@ -103,11 +103,11 @@ def broadcasting(model):
         torch.distributed.destroy_process_group()
 
 
-def pair_gradients(model, broadcasts=False, seed=0):
+def pair_gradients(model, broadcasts=None, seed=0):
     """Two forwards and one backward, as for a reward model's chosen and rejected text."""
     device = next(model.parameters()).device
     model.zero_grad()
-    with broadcasting(model) if broadcasts else contextlib.nullcontext(lambda function: function()) as run:
+    with broadcasts(model) if broadcasts else contextlib.nullcontext(lambda function: function()) as run:
         chosen, rejected = (run(lambda it=it: model(tokens(it, device))[0]) for it in (seed, seed + 100))
     nn.functional.softplus(rejected[..., 0] - chosen[..., 0]).mean().backward()
     return [parameter.grad.clone() for parameter in model.parameters() if parameter.grad is not None]

@@ -37,7 +37,7 @@ def assert_same_output(model, stock, device="cpu"):
 
 
 def assert_repaired(model, stock):
-    assert_identical(pair_gradients(model, broadcasts=True), pair_gradients(stock))
+    assert_identical(pair_gradients(model, broadcasting), pair_gradients(stock))
 
 
 def layout(model):
@@ -58,8 +58,8 @@ def layout(model):
 def test_pair_loss_survives_rewritten_buffers_only_when_repaired(name, device):
     stock, model = (m.to(device) for m in stock_and_repaired(name))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pair_gradients(stock, broadcasts=True)
-    torch.testing.assert_close(pair_gradients(model, broadcasts=True), pair_gradients(stock), rtol=1e-5, atol=1e-7)
+        pair_gradients(stock, broadcasting)
+    torch.testing.assert_close(pair_gradients(model, broadcasting), pair_gradients(stock), rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_other_kinds_of_constant_in_transformers(model_type, fields):
     model = copy.deepcopy(stock)
     repair_constants(model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pair_gradients(stock, broadcasts=True)
+        pair_gradients(stock, broadcasting)
     assert_repaired(model, stock)
 
 
