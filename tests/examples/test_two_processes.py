@@ -21,7 +21,7 @@ def all_ranks(once, torchrun, arguments, alone, device):
             is_sharded = name.startswith("fsdp2")
             if can_run(name) and not (is_sharded and device.type == "cuda"):
                 flags += ("--ddp_backend", "gloo") * name.startswith("trl")  # They may share one GPU.
-                flags += ("--fsdp", "true", "--fsdp_config", '{"version": 2}') * (name == "fsdp2-dpo")
+                flags += ("--fsdp", "full_shard", "--fsdp_config", '{"version": 2}') * (name == "fsdp2-dpo")
                 given = [*arguments(name, folder / title), *flags]
                 jobs[title] = {"arguments": given, "batch": BATCH // 2, "fsdp_on_cpus": is_sharded, **options}
 

@@ -16,16 +16,16 @@ from tests.sweep.examination import FAILED, NOT_RUN, PAIR_LOSS, PASSED, examine
 REPRESENTATIVES = {
     "llama": "attention constant layers padding",
     "gemma2": "attention constant layers padding",  # a scalar constant, a window, a soft cap
-    "bert": "attention constant padding",  # index tables
-    "t5": "attention layers",  # cross-attention, a learned bias
-    "gpt_oss": "attention constant",  # sinks, experts
-    "deepseek_v32": "attention constant layers",  # sparse indices
-    "falcon_h1": "attention constant layers",  # attention beside a state space
-    "apertus": "attention constant layers",  # constants of an activation
-    "gpt_neo": "constant",  # a mask table
-    "git": "constant",  # only its image encoder uses the interface
-    "bloom": "",  # needs its additive mask
-    "rwkv": "rwkv4",
+    "bert": "attention constant layers padding",  # index tables
+    "t5": "attention layers padding",  # cross-attention, a learned bias
+    "gpt_oss": "attention constant experts layers padding",  # sinks, experts
+    "deepseek_v32": "attention constant experts layers padding",  # sparse indices
+    "falcon_h1": "attention constant layers padding",  # attention beside a state space
+    "apertus": "attention constant layers padding",  # constants of an activation
+    "gpt_neo": "constant layers padding",  # a mask table
+    "git": "constant layers",  # only its image encoder uses the interface
+    "bloom": "layers padding",  # needs its additive mask
+    "rwkv": "layers rwkv4",
     "xlstm": "xlstm",
 }
 

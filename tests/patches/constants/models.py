@@ -92,11 +92,16 @@ class CountedWrites(DistributedDataParallel):
         torch.autograd.graph.increment_version(self.modules_buffers)
 
 
+_last_group = []
+
+
 @contextlib.contextmanager
 def broadcasting(model):
     """Gives a function that runs another as one forward pass of a real DDP around `model`, on one rank."""
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    # If DDP freed the group while a worker still frees its tensors, each would wait for the other.
+    _last_group[:] = [torch.distributed.group.WORLD]
     try:
         yield CountedWrites(_Caller(model))
     finally:
