@@ -25,7 +25,7 @@ REPRESENTATIVES = {
     "gpt_neo": "constant layers padding",  # a mask table
     "git": "constant layers",  # only its image encoder uses the interface
     "bloom": "layers padding",  # needs its additive mask
-    "rwkv": "layers rwkv4",
+    "rwkv": "rwkv4",
     "xlstm": "xlstm",
 }
 

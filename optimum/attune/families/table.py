@@ -24,7 +24,7 @@ class Family:
     tests_mask_type: bool = False  # It asks whether its mask is a tensor.
     own_attention: tuple[str, ...] = ()  # classes that look as if they called the attention interface, and do not
     block_sparse: tuple[str, ...] = ()  # classes that build their mask only for eager and sdpa
-    keeps_bits: bool = False  # Its patch promises stock's bits, so no part is fused.
+    keeps_bits: bool = False  # It has a patch of its own, and no other part is fused.
     pools_padding: bool = False  # Real positions read padded ones.
 
     @property
@@ -84,7 +84,7 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("siglip2", {"own_attention": ("Siglip2MultiheadAttentionPoolingHead",)}),
     ("minimax_m3_vl", {"block_sparse": ("MiniMaxM3VLAttention",)}),
     ("blt", {"pools_padding": True}),
-    ("xlstm", {"keeps_bits": True}),
+    ("rwkv xlstm", {"keeps_bits": True}),
 )
 _UNKNOWN = Family(tests_mask_type=True)
 
