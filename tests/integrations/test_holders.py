@@ -57,7 +57,7 @@ def test_the_users_switch_wins_and_a_new_model_is_patched_too(tmp_path):
 
 
 def test_anything_else_is_refused():
-    with pytest.raises(TypeError, match="a trainer or a pipeline, got dict"):
+    with pytest.raises(TypeError, match="got dict; a trainer or a pipeline"):
         attune.patch({})
 
 

@@ -38,8 +38,8 @@ def packed_calls():
         yield calls
 
 
-def logs(trainer):
-    times = ("runtime", "second", "time")
+def logs(trainer, route):
+    times = ("runtime", "second", "time", *["flos"] * (route == "model"))  # TRL pads further for sdpa on a GPU.
     return [
         {name: it for name, it in log.items() if not any(map(name.__contains__, times))}
         for log in trainer.state.log_history
@@ -57,7 +57,7 @@ def test_the_update_is_stocks_on_distinct_real_tokens(kind, lora, folder, tmp_pa
         with packed_calls() as calls:
             found = update(trainer := build(kind, folder, tmp_path, route, lora, STEPS))
         assert relative_error(found, expected) < 2e-4
-        assert logs(trainer) == [pytest.approx(log, rel=2e-3, abs=1e-4) for log in logs(stock)]
+        assert logs(trainer, route) == [pytest.approx(log, rel=2e-3, abs=1e-4) for log in logs(stock, route)]
         assert len(calls) >= (STEPS if route == "trainer" else 2)
         # Sharing under a sixteenth of the tokens is not worth its copies.
         assert all(

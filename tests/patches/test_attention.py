@@ -405,6 +405,8 @@ def test_an_attention_function_that_does_more_than_attention_is_kept():
 @pytest.mark.parametrize("family", ["llama4_text", "doge"])
 def test_a_padded_query_under_a_pattern_that_is_not_understood_is_stocks(family, implementation, device):
     """With padding on the left, the usual loss reads one."""
+    if (family, implementation) == ("doge", "sdpa") and transformers.__version__.startswith("5.17."):
+        pytest.skip("stock loses its causal mask there")
     stock, patched = stock_and_patched(family, device, implementation)
     batch = batch_for(stock, "left")
     assert relative_error(patched(**batch).logits, stock(**batch).logits) < 1e-4

@@ -115,10 +115,10 @@ def test_del_frees_every_weight_at_once(family):
     model = (stock_model() if family == "rwkv4" else tiny_model(family)).train()
     attune.patch(model, skip_padding=True, fuse_loss=True)
     batch = batch_for(model, "right")
-    model(**{**batch, "input_ids": batch["input_ids"] % model.config.vocab_size})[0].sum().backward()
     weights = [weakref.ref(it) for it in model.parameters()]
-    gc.disable()
+    gc.disable()  # A cycle that a call leaves would also keep its activations.
     try:
+        model(**{**batch, "input_ids": batch["input_ids"] % model.config.vocab_size})[0].sum().backward()
         del model
         assert [it() for it in weights] == [None] * len(weights)
     finally:

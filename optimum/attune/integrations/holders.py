@@ -16,6 +16,7 @@ from ..patches.state import Options, state_of
 # These look at real tokens only. Feature extraction hands the padding out.
 _PIPELINES = ("TextClassification", "ZeroShotClassification", "TokenClassification", "FillMask")
 _SENTENCE_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout", "LayerNorm", "LogitScore")
+_OTHERS = "; a trainer or a pipeline will do too"
 _TRAINER_METHODS = ("prediction_step", "call_model_init", "floating_point_ops")
 
 
@@ -24,8 +25,8 @@ def root_of(target: object) -> nn.Module:
     if isinstance(target, nn.Module):
         return target
     if not isinstance(getattr(target, "model", None), nn.Module):
-        hint = "; load it first, as with attune.AutoModel.from_pretrained" if isinstance(target, str) else ""
-        raise TypeError(f"model must be a torch.nn.Module, a trainer or a pipeline, got {type(target).__name__}{hint}")
+        hint = "; load it first, as with attune.AutoModel.from_pretrained" if isinstance(target, str) else _OTHERS
+        raise TypeError(f"model must be a torch.nn.Module, got {type(target).__name__}{hint}")
     root = nn.Module()
     root._modules["model"] = target.model  # type: ignore[attr-defined]
     for name, held in vars(target).items():

@@ -208,7 +208,7 @@ def test_checkpointing_repeats_no_more_products_than_stock(device, kernels):
         count = 0
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.count += op is torch.ops.aten.mm.default
+            self.count += op.overloadpacket.__name__ in ("mm", "addmm", "addmm_")
             return op(*args, **(kwargs or {}))
 
     def operations(model):

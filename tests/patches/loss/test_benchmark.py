@@ -21,7 +21,7 @@ def test_the_unpadded_rivals_agree(device, trains, names):
 
 
 def test_a_twin_shares_only_the_memory_of_the_weights(device):
-    stock = models._llama("CausalLM", TOY, device)
+    stock = models.llama("CausalLM", TOY, device)
     twin = model_peers.twin(stock)
     assert twin.config is not stock.config
     for ours, theirs in zip(twin.parameters(), stock.parameters(), strict=True):
@@ -32,7 +32,7 @@ def test_a_twin_shares_only_the_memory_of_the_weights(device):
 
 
 def test_a_batch_packed_by_hand_gives_the_same_rewards(device):
-    stock = models._llama("SequenceClassification", TOY, device)
+    stock = models.llama("SequenceClassification", TOY, device)
     mask = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1], [1, 0, 0, 0]], device=device)
     ids = torch.randint_like(mask, 1, 64) * mask
     packed = model_peers.Packed.of(ids, mask)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from optimum import attune
+from optimum.attune.backends.devices import round_length
 from tests.patches.tiny import relative_error
 
 from .cases import shapes_seen
@@ -42,7 +43,7 @@ def test_training_on_ragged_text_follows_stock_in_float32_and_bfloat16(device):
         attune.patch(patched, skip_padding=True)
         with shapes_seen() as seen:
             curves += [loss_curve(model, batches, masks) for model in (patched, stock)]
-        assert seen == {(1, tokens) for tokens in masks.sum((1, 2)).tolist()}
+        assert seen == {(1, round_length(tokens, device)) for tokens in masks.sum((1, 2)).tolist()}
     actual, expected, actual_half, stock_half = curves
     # No model that ignores the context can do better than the entropy of the bytes.
     assert actual[-20:].mean() < 0.9 * torch.special.entr(text.bincount() / len(text)).sum()

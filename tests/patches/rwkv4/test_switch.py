@@ -53,7 +53,9 @@ def assert_skips_padding(model, weights=None, tolerance=1e-4):
 
 def own_entries(report):
     """Without those for the fast paths of transformer models."""
-    return [entry for entry in report.entries if entry.patch not in ("padding", "layers", "loss", "decoding")]
+    return [
+        entry for entry in report.entries if entry.patch not in ("padding", "documents", "layers", "loss", "decoding")
+    ]
 
 
 def test_the_report():

@@ -1,6 +1,5 @@
 """Stands for a head's logits while the model's own `forward` scales, caps, shifts and scores them."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +61,8 @@ class Logits:
             self._uses.add(name)
             return loss
         if self._values is None and not kwargs and (changes := self._changes(name, args[1:])) is not None:
-            result = copy.copy(self)
+            result = Logits(self.head, self.hidden, self.dtype, self._loss, self._uses)
+            result.columns, result.scale, result.bias, result.cap = self.columns, self.scale, self.bias, self.cap
             for field, value in changes.items():
                 setattr(result, field, value)
             result._origin = function, args, kwargs

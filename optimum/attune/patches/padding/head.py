@@ -48,19 +48,19 @@ def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _handed_out(outputs: Any, batch: Batch) -> Any:
     """Its results for each position can be read where they were skipped."""
-
-    def watched(x: Any, least_axes: int = 3) -> Any:
-        if type(x) is tuple:
-            return tuple(watched(it, 2) for it in x)
-        for evidence in batch.vouched_to if isinstance(x, Tensor) and x.requires_grad and x.ndim >= least_axes else ():
-            x = evidence.handed_out(x)
-        return x
-
     if isinstance(outputs, tuple):
-        return tuple(map(watched, outputs))
+        return tuple(_watched(it, batch) for it in outputs)
     for name in list(outputs):
-        outputs[name] = watched(outputs[name])
+        outputs[name] = _watched(outputs[name], batch)
     return outputs
+
+
+def _watched(x: Any, batch: Batch, least_axes: int = 3) -> Any:
+    if type(x) is tuple:
+        return tuple(_watched(it, batch, 2) for it in x)
+    for evidence in batch.vouched_to if isinstance(x, Tensor) and x.requires_grad and x.ndim >= least_axes else ():
+        x = evidence.handed_out(x)
+    return x
 
 
 @stored_as("relay")

@@ -77,11 +77,11 @@ def restore_outputs(outputs: Any, packing: Packing, batch: Batch, evidence: Evid
     """Give each the batch's shape, with zeros that are watched at the skipped positions."""
 
     def restored(x: torch.Tensor) -> torch.Tensor:
-        if is_packed and x.shape[:2] != (1, len(packing.index)):  # Gemma 3n has several streams.
-            return torch.stack(list(map(restored, x)))
-        x = packing.unpack(x if is_packed else packing.pack(x))
-        evidence.watch(x, batch.sides, was_skipped=True)
-        return x
+        has_streams = is_packed and x.shape[:2] != (1, len(packing.index))  # as Gemma 3n has
+        streams = [packing.unpack(it if is_packed else packing.pack(it)) for it in (x if has_streams else [x])]
+        for it in streams:
+            evidence.watch(it, batch.sides, was_skipped=True)
+        return torch.stack(streams) if has_streams else streams[0]
 
     last = outputs.last_hidden_state
     result = outputs["last_hidden_state"] = restored(last)

@@ -74,14 +74,14 @@ def _run_in_rows(
         inputs["use_cache"] = False
     as_tuple = inputs.get("return_dict", base.config.return_dict) is False
     outputs = forward(base, **{**inputs, "return_dict": True})
-
-    def restored(x: Any) -> Any:
-        if isinstance(x, tuple):
-            return tuple(map(restored, x))
-        if isinstance(x, Tensor) and x.shape[:2] == index.shape:
-            return x.flatten(0, 1)[back.to(x.device)].unflatten(0, shape)
-        return x[back.to(x.device)] if isinstance(x, Tensor) and x.shape[:1] == (index.numel(),) else x
-
     for name in list(outputs):
-        outputs[name] = restored(outputs[name])
+        outputs[name] = _restored(outputs[name], index, back, shape)
     return outputs.to_tuple() if as_tuple else outputs
+
+
+def _restored(x: Any, index: Tensor, back: Tensor, shape: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(_restored(it, index, back, shape) for it in x)
+    if isinstance(x, Tensor) and x.shape[:2] == index.shape:
+        return x.flatten(0, 1)[back.to(x.device)].unflatten(0, shape)
+    return x[back.to(x.device)] if isinstance(x, Tensor) and x.shape[:1] == (index.numel(),) else x
