@@ -33,7 +33,7 @@ INSTALL := $(PY) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 CLI := $(PY) -m optimum.commands.optimum_cli attune
 
-.PHONY: help setup demo test matrix matrix-table sweep lint perf-gate perf-record perf-accept dashboard dashboard-picture
+.PHONY: help setup demo test compile matrix matrix-table sweep lint perf-gate perf-record perf-accept dashboard dashboard-picture
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
@@ -45,6 +45,9 @@ demo: $(HAS_PACKAGE) ## Measure a small pretrained model, stock against patched
 
 test: $(HAS_TOOLS) ## Run the tests
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+compile: $(HAS_TOOLS) ## Compile every kernel variant for every supported card; needs no GPU
+	ATTUNE_COMPILE_ALL=1 $(PY) -m pytest -n $(WORKERS) --dist worksteal tests/backends/triton/test_compiles.py $(ARGS)
 
 matrix: $(HAS_TOOLS) ## Run the test matrix on DEVICE, record its result, and rewrite the table
 	$(PY) -m pytest --device=$(DEVICE) --matrix-results=perf/results/matrix $(ARGS); \

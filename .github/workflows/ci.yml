@@ -28,6 +28,17 @@ jobs:
           create-args: actionlint
       - run: .ci/run
 
+  compile:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make compile WORKERS=auto
+
   gate:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest

@@ -27,8 +27,9 @@ def pytest_collection_modifyitems(items):
     if devices.Choice.name is None:
         return
     cells = {item: item.callspec.params.get("cell") for item in items if hasattr(item, "callspec")}
+    cells = {item: cell for item, cell in cells.items() if isinstance(cell, tuple)}  # A test may have no cells.
     own = devices.current().own_backend
-    slow = [item for item, cell in cells.items() if cell and (cell.subject in MODELS or cell.backend == own)]
+    slow = [item for item, cell in cells.items() if (cell.subject in MODELS or cell.backend == own)]
     slow.sort(key=lambda item: cells[item].subject not in MODELS)
     quick = [item for item in items if item not in slow]
     items[:] = filter(None, itertools.chain(*itertools.zip_longest(slow, quick)))

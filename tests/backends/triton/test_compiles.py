@@ -1,4 +1,7 @@
-"""Every tile table row and every option compiles for each supported card and fits its shared memory."""
+"""The kernels compile for each supported card and fit its shared memory.
+
+A sample runs with the other tests. `make compile` takes every tile table row and every option.
+"""
 
 import json
 import os
@@ -12,6 +15,7 @@ from tests.backends.triton.descriptors import broken_descriptors
 
 pytest.importorskip("triton")
 
+COMPILES_ALL = bool(os.environ.get("ATTUNE_COMPILE_ALL"))
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -63,12 +67,14 @@ RECURRENCES = {
 
 
 def _batches():
-    """CI compiles every size for sm_89, whose limit is the lowest; ATTUNE_COMPILE_ALL=1 does so for every card."""
-    some_sizes = {80: [], 89: SIZES, 90: SIZES[1:2], 100: []}
+    if not COMPILES_ALL:
+        # The largest tiles on the card with the least memory, and one case on each other card.
+        sample = {80: ALONE[1:2], 89: SIZES[2::3], 90: HOPPER_ROWS[2:3], 100: ALONE[4:5]}
+        yield from (pytest.param(*it, id=f"sm_{it[0]}") for it in sample.items())
+        return
     for turn, capability in enumerate(SHARED_MEMORY_KIB):
-        sizes = SIZES if os.environ.get("ATTUNE_COMPILE_ALL") else some_sizes[capability]
-        for dtype in sorted({size["dtype"] for size in sizes}):
-            yield pytest.param(capability, [it for it in sizes if it["dtype"] == dtype], id=f"sm_{capability}-{dtype}")
+        for dtype in sorted({size["dtype"] for size in SIZES}):
+            yield pytest.param(capability, [it for it in SIZES if it["dtype"] == dtype], id=f"sm_{capability}-{dtype}")
         yield pytest.param(capability, ALONE[turn :: len(SHARED_MEMORY_KIB)], id=f"sm_{capability}-options")
     yield pytest.param(90, HOPPER_ROWS, id="sm_90-tuned")
 
@@ -90,10 +96,10 @@ def test_kernels_compile_and_fit(capability, cases):
         _assert_sound(capability, case, kernels)
 
 
-@pytest.mark.parametrize("capability", RECURRENCES)
+@pytest.mark.parametrize("capability", RECURRENCES if COMPILES_ALL else [90])
 def test_recurrences_compile_and_fit(capability):
     everything = [case for cases in RECURRENCES.values() for case in cases]
-    cases = everything if os.environ.get("ATTUNE_COMPILE_ALL") else RECURRENCES[capability]
+    cases = everything if COMPILES_ALL else RECURRENCES[capability][:1]
     for case, kernels in zip(cases, _in_a_compiling_process(capability, cases), strict=True):
         assert kernels
         _assert_sound(capability, case, kernels)
@@ -132,7 +138,7 @@ def test_a_broken_descriptor_is_found(before, faults):
     assert len(broken_descriptors(code)) == faults
 
 
-@pytest.mark.parametrize("operation", ["wkv4", "wkv6"])
+@pytest.mark.parametrize("operation", ["wkv4", "wkv6"] if COMPILES_ALL else ["wkv4"])
 def test_no_length_or_scale_makes_a_new_recurrence_kernel(operation):
     sizes = [{"batch": 2, "length": 256}, {"batch": 1, "length": 1025}, {"batch": 16, "length": 65}]
     cases = [
