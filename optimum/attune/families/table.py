@@ -70,7 +70,7 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
         {"positions": "after the padding id"},
     ),
     ("opt", {"positions": "real tokens"}),
-    ("doge inkling inkling2 inkling2_loop", {"mixes_padding": True}),
+    ("doge falcon inkling inkling2 inkling2_loop", {"mixes_padding": True}),
     ("mobilebert prophetnet", {"own_loss": True}),
     (_SPARSE, {"skips": "feed-forward blocks", "sparse": True}),
     ("gemma3n gemma4", {"needs_ids": True}),

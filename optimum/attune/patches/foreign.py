@@ -22,6 +22,7 @@ _MODEL_FILES = "transformers.models."
 COLLECTING = ("transformers.utils.output_capturing",)
 SHARDING = ("torch.distributed.fsdp.", _compat.CHECKPOINT_WRAPPERS)
 PASSIVE = (*COLLECTING, *SHARDING, "accelerate.hooks", _OURS)
+_AROUND_FORWARD = ("forward", _compat.CHECKPOINT, _compat.HOOKED_FORWARD, _compat.FORWARD_BEFORE_AUTOCAST)
 # Modules of these files and classes work on each token by itself, as do those of a family that says so.
 _TOKEN_WISE_FILES = (
     *("transformers.activations", "transformers.pytorch_utils", "torch.nn.modules.container"),
@@ -93,6 +94,8 @@ def mixing_reason(modules: Iterable[nn.Module], family: str, among: Container[nn
     for module in modules:
         if has_hooks(module, PASSIVE):
             return f"{type(module).__name__} has a hook or a replaced forward"
+        if name := _foreign_function(module):
+            return f"{type(module).__name__}.{name} is not known to work token by token"
         kinds[type(module)] = kinds.get(type(module)) or among is None or module in among
     for kind, is_packed in kinds.items():
         source = defining_class(kind)
@@ -109,6 +112,15 @@ def calls_are_intercepted() -> bool:
     return not all(
         type(mode).__module__.startswith(("torch.utils._device", _OURS)) for mode in _compat.function_modes()
     )
+
+
+def _foreign_function(module: nn.Module) -> str | None:
+    """The name of an attribute that the module may call, such as an activation, and that is no library's."""
+    for name, value in vars(module).items():
+        is_part = callable(value) and not isinstance(value, type) and name not in _AROUND_FORWARD
+        if is_part and not is_library_code(value) and not home(value).startswith(_IMPORTED):
+            return name
+    return None
 
 
 def _function(code: Any) -> Any:

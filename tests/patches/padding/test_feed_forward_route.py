@@ -6,9 +6,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optimum import attune
-from tests.patches.tiny import relative_error, tiny_model
+from tests.patches.tiny import batch_for, relative_error, tiny_model
 from tests.sweep.comparison import gradient_error, gradients_of
 from tests.sweep.fast_paths import Rows, labelled
 from tests.sweep.models import build
@@ -113,3 +114,12 @@ def test_a_row_without_tokens_or_with_a_hole_keeps_the_padding(device):
 def test_a_block_that_mixes_its_tokens_is_left_alone():
     report = attune.patch(tiny_model("doge", is_moe=True, num_experts=16))
     assert "no feed-forward block" in next(it.detail for it in report.entries if it.patch == "padding")
+
+
+def test_a_scored_padded_position_sees_the_others_under_alibi(device):
+    stock = tiny_model("falcon", alibi=True).to(device).train()
+    attune.patch(patched := copy.deepcopy(stock), skip_padding=True)
+    batch = batch_for(stock, "left")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernels' gradient is wrong for a row that sees no key.
+        assert_same_gradients(patched, stock, batch)

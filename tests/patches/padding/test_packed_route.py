@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import pickle
 import warnings
@@ -202,3 +203,26 @@ def test_copies_are_patched_and_unpatch_leaves_nothing(device):
         assert_same_step(twin, stock, labelled(stock, "right"), PACKED)
     attune.unpatch(patched)
     assert [set(vars(module)) for module in patched.modules()] == [set(vars(module)) for module in stock.modules()]
+
+
+def _mixing(x):
+    return x.tanh() / x.std()
+
+
+class _Mixing:
+    def __call__(self, x):
+        return _mixing(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(_mixing, PADDED), (functools.partial(_mixing), PADDED), (_Mixing(), PADDED), (torch.tanh, PACKED)],
+    ids=["function", "partial", "object", "torch's"],
+)
+def test_a_function_in_place_of_a_part_keeps_the_padding_unless_it_is_a_librarys(function, shapes, device):
+    stock, patched = pair("llama", device)
+    assert_same_step(patched, stock, labelled(stock, "right"), PACKED)
+    for model in (stock, patched):
+        del model.model.layers[0].mlp.act_fn
+        model.model.layers[0].mlp.act_fn = function
+    assert_same_step(patched, stock, labelled(stock, "right"), shapes)
