@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -78,3 +79,8 @@ def _same_start(monkeypatch):
 def device():
     """The one that --device picked, else the best present."""
     return devices.current().device
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would walk all that torch and transformers have imported."""
+    gc.freeze()

@@ -68,7 +68,6 @@ def run_script(*argv):
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         finally:
-            gc.unfreeze()
             if state := sys.modules.get("accelerate.state"):  # The first Trainer fixes it for the process.
                 state.AcceleratorState._reset_state(reset_partial_state=True)
                 state.GradientState._reset_state()

@@ -16,6 +16,7 @@ from tests.backends.triton.descriptors import broken_descriptors
 pytest.importorskip("triton")
 
 COMPILES_ALL = bool(os.environ.get("ATTUNE_COMPILE_ALL"))
+only_with_all = pytest.mark.skipif(not COMPILES_ALL, reason="`make compile` runs it")
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -68,8 +69,8 @@ RECURRENCES = {
 
 def _batches():
     if not COMPILES_ALL:
-        # The largest tiles on the card with the least memory, and one case on each other card.
-        sample = {80: ALONE[1:2], 89: SIZES[2::3], 90: HOPPER_ROWS[2:3], 100: ALONE[4:5]}
+        # The largest tiles on the card with the least memory, and Hopper's usual case.
+        sample = {89: SIZES[2:3], 90: HOPPER_ROWS[2:3]}
         yield from (pytest.param(*it, id=f"sm_{it[0]}") for it in sample.items())
         return
     for turn, capability in enumerate(SHARED_MEMORY_KIB):
@@ -96,10 +97,10 @@ def test_kernels_compile_and_fit(capability, cases):
         _assert_sound(capability, case, kernels)
 
 
-@pytest.mark.parametrize("capability", RECURRENCES if COMPILES_ALL else [90])
+@pytest.mark.parametrize("capability", RECURRENCES if COMPILES_ALL else [80])
 def test_recurrences_compile_and_fit(capability):
     everything = [case for cases in RECURRENCES.values() for case in cases]
-    cases = everything if COMPILES_ALL else RECURRENCES[capability][:1]
+    cases = everything if COMPILES_ALL else RECURRENCES[capability]
     for case, kernels in zip(cases, _in_a_compiling_process(capability, cases), strict=True):
         assert kernels
         _assert_sound(capability, case, kernels)
@@ -117,6 +118,7 @@ def test_layer_kernels_compile_once_for_all_lengths():
     assert others == [first, first]
 
 
+@only_with_all
 def test_the_experts_kernels_fit_the_smallest_card_and_compile_once():
     cases = [{"experts": 128, "width": 2048, "inner": 768, "tokens": tokens} for tokens in (1, 1001)]
     first, second = _in_a_compiling_process(89, cases)
@@ -149,6 +151,7 @@ def test_no_length_or_scale_makes_a_new_recurrence_kernel(operation):
     assert others == [first, first]
 
 
+@only_with_all
 def test_no_length_or_scalar_makes_a_new_kernel():
     """The launcher reuses a compiled kernel without asking Triton, which is only right if Triton would agree."""
     options = {**EVERYTHING, "head_dim": 24, "group": 1}
