@@ -84,3 +84,7 @@ def device():
 def pytest_collection_finish():
     """Every full collection of garbage would walk all that torch and transformers have imported."""
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report what is never collected as a leak.
