@@ -76,6 +76,7 @@ flash_attention_for_cpu_backward = _private(
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 )
 flash_attention_forward = _private("torch.ops.aten._flash_attention_forward.default")
+assert_async = _private("torch._assert_async")
 foreach_copy = _private("torch._foreach_copy_")
 grouped_mm = _private("torch._grouped_mm")
 is_avx512_bf16_supported = _private("torch.cpu._is_avx512_bf16_supported")
@@ -145,6 +146,8 @@ def ddp_relist_buffers(ddp: Any) -> None:
 # transformers
 CHECKPOINT = "_gradient_checkpointing_func"
 OWN_LOSS = "_loss_function"
+DECODING_SETTINGS = "_optimize_model_for_decode"
+STATE_COUNTERS = ("cumulative_length_linear",)  # of a recurrent layer in a cache
 EXPERTS_GATE = "_apply_gate"
 EXPERTS_IMPLEMENTATION = "_experts_implementation_internal"
 EXPERT_PARALLEL = "_is_expert_parallel"
@@ -155,6 +158,10 @@ STOCK_SPLITS_ENCODERS = "position_ids" in inspect.signature(masking_utils.create
 
 def implementation_of(config: Any) -> str | None:
     return config._attn_implementation
+
+
+def pad_token_of(generation_config: Any) -> Any:
+    return generation_config._pad_token_tensor
 
 
 def default_implementation(model: Any) -> str:

@@ -6,11 +6,14 @@ import functools
 import itertools
 import os
 import re
+import warnings
 
 import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum import attune
-from optimum.attune.patches.decoding.families import unsupported_reason
+from tests.patches.decoding.simulated import counted_graphs
 from tests.patches.tiny import relative_error
 
 from . import comparison, fast_paths
@@ -18,7 +21,7 @@ from .caches import cache_fault
 from .comparison import Fault
 from .inputs import PADDINGS, real_outputs
 from .models import build, build_classifier
-from .uses import USES, documents_alone, has_documents, packed_documents
+from .uses import USES, documents_alone, greedy_tokens, has_documents, packed_documents
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 PAIR_LOSS = "pair loss"
@@ -72,6 +75,8 @@ def _hold_against(model_type, stock, expected):
         checks["loss"] = functools.partial(_compare_losses, stock, ran)
     if "padding" in patches:
         checks["rows"] = functools.partial(_count_rows, stock, variants[1], ran)
+    if (stock.can_generate() or model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) and model_type not in _REFERENCES:
+        checks["decoding"] = functools.partial(_compare_decoding, model_type, stock, ran)
     checks["by name"] = functools.partial(_compare_by_name, model_type, expected)
     skipped = {PAIR_LOSS: "BatchNorm's statistics must stay in the broadcast"} if needs_statistics_kept else {}
     for name, check in checks.items():
@@ -87,20 +92,35 @@ def _hold_against(model_type, stock, expected):
     errors = {name: float(f"{error:.1e}") for name, error in errors.items()}
     return {
         "patches": sorted(patches),
-        "ran": ran | _details(stock, report, ran),
+        "ran": ran | _details(report, ran),
         "errors": errors,
         "skipped": skipped,
         "cache_fault": cache_fault(stock),
     }
 
 
-def _details(stock, report, ran):
-    """What the page says beyond yes or no. Decoding is replayed on a GPU only, so that is the patch's own word."""
+def _details(report, ran):
+    """What the page says beyond yes or no."""
     words = {name: " ".join(it.detail for it in report.entries if it.patch == name and it.applied) for name in ran}
     details = {"parts": [part for part in _PARTS if part in words["layers"]]} if "layers" in ran else {}
-    details |= {"feed-forward only": True} if "feed-forward" in words.get("padding", "") else {}
-    attune.patch(model := copy.deepcopy(stock))
-    return details | ({"decoding": True} if model.can_generate() and unsupported_reason(model) is None else {})
+    return details | ({"feed-forward only": True} if "feed-forward" in words.get("padding", "") else {})
+
+
+def _compare_decoding(model_type, stock, ran):
+    """On simulated graphs, which freeze Python's values and refuse host reads as real ones do."""
+    with _on_stock():
+        stock = stock if stock.can_generate() else build(model_type, auto=AutoModelForCausalLM, is_decoder=True)
+        theirs = greedy_tokens(copy.deepcopy(stock))
+        if not theirs[1].isfinite().all():
+            raise FloatingPointError("its result is not finite")
+    with counted_graphs(stock.device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "generate goes on without a graph")
+        attune.patch(model := copy.deepcopy(stock))
+        ours = greedy_tokens(model)
+    if ours[0] != theirs[0]:
+        raise Fault("its greedy tokens differ")
+    ran.update({"decoding": True} if attune.stats(model).paths["decoding"].taken else {})
+    return comparison.require_close(relative_error(ours[1], theirs[1]), "its logits")
 
 
 def _compare_use(name, stock, variants):

@@ -32,10 +32,11 @@ def build_classifier(model_type):
     return build(model_type, auto=transformers.AutoModelForSequenceClassification)
 
 
-def build(model_type, attn_implementation=None, auto=None):
+def build(model_type, attn_implementation=None, auto=None, **fields):
     """The same weights on every call, and large enough for a wrong mask to show."""
     auto = auto or next(auto for names, auto in _HEADS if model_type in names)
     config = tiny_config(model_type)
+    config.update(fields)
     options = {"attn_implementation": attn_implementation, "dtype": torch.float32}
     with torch.device("meta"):
         outline = auto.from_config(copy.deepcopy(config), **options)

@@ -29,6 +29,7 @@ _MEASURES = {
     "gradients": "Gradients",
     "loss": "Loss and its gradients",
     "generation": "Logits in `generate`",
+    "decoding": "Logits in `generate`, on simulated graphs",
 }
 
 
@@ -96,7 +97,9 @@ def causal_types(passed):
 def coverage(passed):
     """For each fast path, the number and share of those types in which it was seen to run."""
     rows = causal_types(passed)
-    counts = {path: sum(path in row.get("ran", ()) for row in rows) for path in ("padding", "layers", "loss")}
+    counts = {
+        path: sum(path in row.get("ran", ()) for row in rows) for path in ("padding", "layers", "loss", "decoding")
+    }
     return {path: (count, count / max(1, len(rows))) for path, count in counts.items()}
 
 

@@ -19,15 +19,21 @@ def _takes(model, *names):
     return set(names) <= inspect.signature(model.forward).parameters.keys()
 
 
-def generation(model, padding, **options):
-    if not model.can_generate():
-        return None
+def _generated(model, padding, tokens, **options):
     batch = {name: it for name, it in batch_for(model, padding).items() if not name.startswith("decoder_")}
-    options |= {"max_new_tokens": _NEW_TOKENS, "eos_token_id": None, "forced_eos_token_id": None, "num_beams": 1}
+    options |= {"max_new_tokens": tokens, "eos_token_id": None, "forced_eos_token_id": None, "num_beams": 1}
     torch.manual_seed(0)
-    return torch.stack(
-        model.eval().generate(**batch, **options, output_logits=True, return_dict_in_generate=True).logits
-    )
+    return model.eval().generate(**batch, **options, output_logits=True, return_dict_in_generate=True)
+
+
+def generation(model, padding, **options):
+    return torch.stack(_generated(model, padding, _NEW_TOKENS, **options).logits) if model.can_generate() else None
+
+
+def greedy_tokens(model):
+    """Enough of them for several replays, and their logits."""
+    result = _generated(model, "right" if model.config.is_encoder_decoder else "left", 7, do_sample=False)
+    return result.sequences.tolist(), torch.stack(result.logits)
 
 
 def static_generation(model):

@@ -60,6 +60,15 @@ class Logits(NamedTuple):
     temperature: float
 
 
+class Sampling(NamedTuple):
+    """What is done to a row of scores before a token is drawn, in this order. The defaults do nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
 class Step(NamedTuple):
     """One operation of a chain. Its inputs and outputs are numbered registers; an absent tensor's holds None.
 
@@ -81,7 +90,10 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """A backend's `chain(chain, *inputs)` returns its outputs. An input among those is handed through."""
+    """A backend's `chain(chain, *inputs)` returns its outputs. An input among those is handed through.
+
+    `token_chain` does the same for one token of each row, without gradients.
+    """
 
     steps: tuple[Step, ...]
     inputs: tuple[int, ...]

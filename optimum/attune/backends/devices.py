@@ -73,6 +73,11 @@ def round_length(tokens: int, device: torch.device, fineness: int = 16) -> int:
     return -(-tokens // step) * step
 
 
+def memory_of(device: torch.device) -> int:
+    """In bytes; 0 where that is not known."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
     """Start copying a tensor to the host. The function that is returned waits for that alone, and gives an array."""
     if not tensor.is_cuda:

@@ -20,7 +20,7 @@ class Family:
     needs_ids: bool = False  # It does more with its token ids than to look them up.
     relays: bool = False  # Its multimodal model hands its text model's output on as it is.
     own_loss: bool = False  # Its head edits the logits, or scores them in a way of its own.
-    step_masks: Literal["one", "by layer type"] | None = None  # what its decoding step takes, if that can be replayed
+    passes_loop: bool = False  # It has a `generate` of its own, which hands `custom_generate` on to transformers'.
     tests_mask_type: bool = False  # It asks whether its mask is a tensor.
     own_attention: tuple[str, ...] = ()  # classes that look as if they called the attention interface, and do not
     block_sparse: tuple[str, ...] = ()  # classes that build their mask only for eager and sdpa
@@ -74,8 +74,7 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("mobilebert prophetnet", {"own_loss": True}),
     (_SPARSE, {"skips": "feed-forward blocks", "sparse": True}),
     ("gemma3n gemma4", {"needs_ids": True}),
-    ("gemma gpt2 llama mistral phi3", {"step_masks": "one"}),
-    ("gemma2 gemma3 qwen2 qwen3", {"step_masks": "by layer type"}),
+    ("whisper", {"passes_loop": True}),
     ("bert_generation", {"encoder": True}),
     ("ctrl diffusion_gemma pix2struct weathernext2", {"tests_mask_type": True}),
     ("bigbird_pegasus", {"own_attention": ("BigBirdPegasusEncoderAttention",)}),

@@ -46,8 +46,8 @@ def defaults_for(target: Any, root: nn.Module) -> dict[nn.Module, Options]:
     defaults = dict.fromkeys(_sentence_encoders(root), Options(skip_padding=True))
     if type(target).__module__.startswith("transformers.pipelines.") and type(target).__name__.startswith(_PIPELINES):
         defaults[target.model] = Options(skip_padding=True)
-    if _is_trainer(target) and _reads_only_the_loss(target):
-        defaults[target.model] = Options(fuse_loss=True)
+    if _is_trainer(target):
+        defaults[target.model] = Options(fuse_loss=_reads_only_the_loss(target) or None, fast_sampling=True)
     return defaults
 
 

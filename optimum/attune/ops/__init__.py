@@ -1,7 +1,17 @@
 """What each operation means: one file each, with its checks, its reference and its declaration."""
 
 # Importing an operation declares it. These are private.
-from . import _experts, _glu, _layer_norm, _linear_cross_entropy, _rms_norm, _rotary, _token_log_probs  # noqa: F401
+from . import (  # noqa: F401
+    _cached_attention,
+    _experts,
+    _glu,
+    _layer_norm,
+    _linear_cross_entropy,
+    _rms_norm,
+    _rotary,
+    _sample,
+    _token_log_probs,
+)
 from ._attention import attention
 from ._gsa import gsa
 from ._wkv4 import wkv4

@@ -14,8 +14,8 @@ __all__ = ["Chain", "Step", "chain_backend"]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def chain_backend(request: str | None, chain: Chain, tensors: Sequence[Any]) -> Any:
-    """The backend whose `chain` method takes these inputs, or None. `request` is the backend that was asked for."""
+def chain_backend(request: str | None, chain: Chain, tensors: Sequence[Any], method: str = "chain") -> Any:
+    """The backend whose `method` takes these inputs, or None. `request` is the backend that was asked for."""
     x = tensors[0]
     if type(x) not in _PLAIN or not x.numel():
         return None
@@ -23,7 +23,7 @@ def chain_backend(request: str | None, chain: Chain, tensors: Sequence[Any]) -> 
     for it in tensors:
         if it is not None and (type(it) not in _PLAIN or it.dtype not in _DTYPES or it.device != device):
             return None
-    name = registry.name_if_any(("chain", device, x.dtype, chain.width, chain.width), (), request)
+    name = registry.name_if_any((method, device, x.dtype, chain.width, chain.width), (), request)
     return None if name is None else registry.named(name)
 
 

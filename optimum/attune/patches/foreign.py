@@ -94,7 +94,7 @@ def mixing_reason(modules: Iterable[nn.Module], family: str, among: Container[nn
     for module in modules:
         if has_hooks(module, PASSIVE):
             return f"{type(module).__name__} has a hook or a replaced forward"
-        if name := _foreign_function(module):
+        if name := foreign_function(module):
             return f"{type(module).__name__}.{name} is not known to work token by token"
         kinds[type(module)] = kinds.get(type(module)) or among is None or module in among
     for kind, is_packed in kinds.items():
@@ -114,7 +114,7 @@ def calls_are_intercepted() -> bool:
     )
 
 
-def _foreign_function(module: nn.Module) -> str | None:
+def foreign_function(module: nn.Module) -> str | None:
     """The name of an attribute that the module may call, such as an activation, and that is no library's."""
     for name, value in vars(module).items():
         is_part = callable(value) and not isinstance(value, type) and name not in _AROUND_FORWARD

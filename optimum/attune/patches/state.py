@@ -21,6 +21,8 @@ class Options(NamedTuple):
     fuse_loss: bool | None = None
     graph_decoding: bool | None = None
     split_documents: bool | None = None
+    fast_sampling: bool | None = None
+    graph_layers: bool | None = None
 
     def over(self, earlier: "Options") -> "Options":
         return earlier._replace(**{name: it for name, it in self._asdict().items() if it is not None})

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool
 
+SMALLEST_BUCKET = 32
 _turn = threading.RLock()
 _working_threads: list[int] = []
 _failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point at these
@@ -24,6 +26,25 @@ def some_device_may_replay() -> bool:
 def can_replay(device: torch.device) -> bool:
     """Graphs share cuBLAS's workspace, so they run on one stream."""
     return device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+
+
+def bucket(length: int) -> int:
+    """The first of 32, 48, 64, 96, 128, 192, ... that holds `length`: two shapes per doubling, under a third wasted."""
+    power = max(1 << (length - 1).bit_length(), SMALLEST_BUCKET)
+    return power * 3 // 4 if power > SMALLEST_BUCKET and length <= power * 3 // 4 else power
+
+
+def are_close(replayed: Tensor, expected: Tensor) -> bool:
+    """Whether they differ by no more than other kernels' rounding does."""
+    is_exact = expected.element_size() > 2 and not torch.is_autocast_enabled(expected.device.type)
+    tolerance = 1e-3 if is_exact and torch.backends.cuda.matmul.fp32_precision != "tf32" else 0.1
+    return bool((replayed.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def forked_generator(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """The block draws the random numbers that the code after it does."""
+    is_host = device.type == "cpu"
+    return torch.random.fork_rng([] if is_host else [device], device_type="cuda" if is_host else device.type)
 
 
 def settings(device: torch.device) -> tuple[object, ...]:

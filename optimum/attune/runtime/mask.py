@@ -57,6 +57,7 @@ class Mask:
         # False if each query is known to see some key
         self.may_blind = may_blind and (key_mask is not None or bias is not None)
         self.shared: tuple[Sharing, Mask] | None = None  # with the mask of the whole sequences, in place of the above
+        self.ring: Any = None  # in a recorded decoding step, the `Ring` whose slots the keys lie in
         self.built: Tensor | None = None
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
         self.plans: dict[Any, Any] | None = None  # its batch's

@@ -9,7 +9,13 @@ from typing import Any
 from .._pickles import reduced, stored_as
 
 FORMAT_VERSION = 1
-SWITCHES = {"padding": "skip_padding", "layers": "fuse_layers", "loss": "fuse_loss", "decoding": "graph_decoding"}
+SWITCHES = {
+    "padding": "skip_padding",
+    "layers": "fuse_layers",
+    "loss": "fuse_loss",
+    "decoding": "graph_decoding",
+    "sampling": "fast_sampling",
+}
 PATHS = ("attention", "documents", "prefixes", "experts", *SWITCHES)
 _PATIENCE = 3  # model calls that pass a requested path by before the user is told
 

@@ -7,6 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from optimum import attune
 from optimum.attune.models.recurrent.outputs import CACHE
+from optimum.attune.patches.decoding.session import GRAPHS
+from optimum.attune.patches.state import state_of
 from tests.models.golden import model_of
 from tests.patches.rwkv4.tiny import stock_model
 from tests.patches.tiny import batch_for, relative_error, stock_and_patched
@@ -29,6 +31,10 @@ def pair(family, device, **fields):
     attune.patch(ordinary, graph_decoding=False)
     attune.patch(replayed)
     return ordinary, replayed
+
+
+def kept(model):
+    return state_of(model).caches[GRAPHS].kept
 
 
 def prompt(model, padding="left", rows=3):

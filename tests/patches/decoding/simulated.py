@@ -3,11 +3,17 @@
 Python values are frozen, a tensor from outside the step is known by its memory alone, and host reads are refused.
 """
 
+import contextlib
+import types
+from unittest import mock
+
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves
+
+from optimum.attune.runtime import graphs
 
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READING_METHODS = {"tolist", "numpy", "item", "__bool__", "__int__", "__float__"}
@@ -71,7 +77,29 @@ class _Recorder(TorchDispatchMode):
         return _Result(self.places[id(leaf)]) if id(leaf) in self.places else _Address(leaf)
 
 
-def record(step, device):
+@contextlib.contextmanager
+def counted_graphs(device, record=None):
+    """Counts captures and replays. The graphs are real on CUDA, and simulated elsewhere."""
+    counts, stand_ins = types.SimpleNamespace(captures=0, replays=0), {}
+    record = graphs._record if device.type == "cuda" else record or record_operations
+    if device.type != "cuda":
+        stand_ins = {"some_device_may_replay": lambda: True, "can_replay": lambda device: True}
+
+    def counting_record(step, *arguments):
+        counts.captures += 1
+        replay = record(step, *arguments)
+
+        def counting_replay():
+            counts.replays += 1
+            replay()
+
+        return counting_replay
+
+    with mock.patch.multiple(graphs, _record=counting_record, **stand_ins):
+        yield counts
+
+
+def record_operations(step, device, pool=None):
     recorder = _Recorder()
     try:
         with torch.random.fork_rng(devices=[]), _NoReads(), recorder:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -13,16 +14,12 @@ from transformers import GenerationMixin
 from transformers.models.llama import modeling_llama
 
 from optimum import attune
-from optimum.attune.patches.decoding import loop
-from optimum.attune.patches.state import STATE, state_of
+from optimum.attune.patches.decoding import session
+from optimum.attune.patches.state import STATE
 from optimum.attune.runtime import graph_cache
 from tests.patches.intruders import SquashedLinears, wrap
 
-from .pairs import NEW, assert_generates_alike, assert_same, assert_same_cache, generated, pair, prompt
-
-
-def kept(model):
-    return state_of(model).caches[loop.GRAPHS].kept
+from .pairs import NEW, assert_generates_alike, assert_same, assert_same_cache, generated, kept, pair, prompt
 
 
 def train_a_step(model):
@@ -78,7 +75,7 @@ def test_a_changed_config_is_recorded_again(device, counts):
 
 
 def test_a_stale_recording_would_be_noticed(device, monkeypatch):
-    monkeypatch.setattr(loop, "fingerprint", lambda model, device: [])
+    monkeypatch.setattr(session, "fingerprint", lambda model, device: [])
     ordinary, replayed = pair("llama", device)
     generated(replayed)
     CHANGES["scalar"](ordinary), CHANGES["scalar"](replayed)
@@ -103,6 +100,16 @@ def test_a_model_set_up_for_training_is_replayed(device, counts):
     replayed(**prompt(replayed), output_hidden_states=True)  # This leaves hooks behind, as checkpointing does.
     assert_generates_alike(ordinary, replayed)
     assert counts.replays == NEW - 2
+
+
+def test_a_trainer_that_switches_checkpointing_for_each_rollout_keeps_its_recording(device, counts):
+    _, replayed = pair("llama", device)
+    for _ in range(3):
+        replayed.gradient_checkpointing_enable()
+        train_a_step(replayed)
+        replayed.gradient_checkpointing_disable()
+        generated(replayed.train())
+    assert counts.captures == 1
 
 
 def test_autocast_follows_the_weights(device, counts):
@@ -175,18 +182,36 @@ class Counting(nn.Module):
 def test_the_callers_code_runs_for_every_token(kind, device, counts, request):
     ordinary, replayed = pair("llama", device)
     generated(replayed)
-    calls, head = [], replayed.lm_head
+    calls, head = [], replayed.model.layers[0].mlp.up_proj
     if kind == "hook":
         head.register_forward_hook(lambda *_: calls.append(1))
     elif kind == "global hook":
         hook = nn.modules.module.register_module_forward_hook(lambda it, *_: calls.append(1) if it is head else None)
         request.addfinalizer(hook.remove)
     elif kind == "module":
-        replayed.lm_head = Counting(head, calls)
+        replayed.model.layers[0].mlp.up_proj = Counting(head, calls)
     else:
         head.forward = lambda x: calls.append(1) or nn.Linear.forward(head, x)
     assert_generates_alike(ordinary, replayed)
     assert (len(calls), counts.captures, kept(replayed)) == (NEW, 1, [])
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "wrapper before the patch", "hook"])
+def test_code_around_the_decoder_runs_for_every_token_and_the_step_is_replayed(kind, device, counts):
+    ordinary, replayed = pair("llama", device)
+    calls = []
+    if kind == "wrapper before the patch":
+        attune.unpatch(replayed)
+    if kind == "hook":
+        replayed.lm_head.register_forward_pre_hook(lambda _, args: calls.append(args[0]))
+    else:
+        inner = replayed.forward
+        replayed.forward = functools.wraps(inner)(lambda **inputs: calls.append(1) or inner(**inputs))
+    attune.patch(replayed)
+    actual, _ = assert_generates_alike(ordinary, replayed)
+    assert (len(calls), counts.replays) == (NEW, NEW - 2)
+    if kind == "hook":  # What it has kept was not overwritten.
+        torch.testing.assert_close(ordinary.lm_head(calls[-2])[:, -1], actual.logits[-2])
 
 
 PLACES = {
@@ -219,18 +244,20 @@ def test_few_recordings_are_kept(device, monkeypatch):
     _, replayed = pair("llama", device)
     for rows in (1, 2, 3):
         generated(replayed, prompt(replayed, rows=rows))
-    assert [len(it.tokens) for it in kept(replayed)] == [2, 3]
-    monkeypatch.setattr(graph_cache, "MAX_KEPT_BYTES", kept(replayed)[1].bytes)
+    assert [len(it.hidden) for it in kept(replayed)] == [2, 3]
+    monkeypatch.setattr(graph_cache, "KEPT_SHARE", 0)
+    monkeypatch.setattr(graph_cache, "KEPT_BYTES", kept(replayed)[1].bytes)
     generated(replayed, prompt(replayed, rows=1))
-    assert [len(it.tokens) for it in kept(replayed)] == [1]
+    assert [len(it.hidden) for it in kept(replayed)] == [1]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gsa"])
 def test_a_large_recording_is_freed_when_the_call_ends(family, device, monkeypatch):
-    monkeypatch.setattr(graph_cache, "MAX_KEPT_BYTES", 100)
-    alive, record = [], graph_cache.Recording.record
+    monkeypatch.setattr(graph_cache, "KEPT_SHARE", 0)
+    monkeypatch.setattr(graph_cache, "KEPT_BYTES", 100)
+    alive, warm_up = [], graph_cache.Recording.warm_up
     monkeypatch.setattr(
-        graph_cache.Recording, "record", lambda it, *args: alive.append(weakref.ref(it)) or record(it, *args)
+        graph_cache.Recording, "warm_up", lambda it, *args: alive.append(weakref.ref(it)) or warm_up(it, *args)
     )
     assert_same_cache(*assert_generates_alike(*pair(family, device)))
     assert [it() for it in alive] == [None]

@@ -1,18 +1,24 @@
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache, StoppingCriteriaList
+from transformers import DynamicCache, StaticCache, StoppingCriteriaList
 
 from optimum import attune
+from optimum.attune.backends import devices
 from optimum.attune.models.recurrent.outputs import CACHE
-from optimum.attune.patches.decoding import loop
+from optimum.attune.patches.attention import forward as attention
+from optimum.attune.patches.decoding import ahead, loop, plan
 from optimum.attune.runtime import graphs
+from optimum.attune.runtime.caches import Memory
+from tests.sweep.inputs import batch_for
+from tests.sweep.models import build
 
-from .pairs import NEW, RECURRENT, assert_generates_alike, assert_same, assert_same_cache, generated, pair, prompt
+from .pairs import NEW, RECURRENT, assert_generates_alike, assert_same, assert_same_cache, generated, kept, pair, prompt
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "opt")
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *RECURRENT])
@@ -33,6 +39,8 @@ def test_tokens_logits_and_cache_equal_the_ordinary_loops(family, device, counts
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
         {"guidance_scale": 1.5},
         {"prefill_chunk_size": 4},
+        {"num_beams": 3},
+        {"cache_implementation": "static", "disable_compile": True},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -45,10 +53,8 @@ def test_options_that_leave_the_step_alone_are_replayed(options, device, counts)
 @pytest.mark.parametrize(
     "options",
     [
-        {"num_beams": 2},
         {"use_cache": False},
         {"output_hidden_states": True},
-        {"cache_implementation": "static", "disable_compile": True},
         {"prompt_lookup_num_tokens": 2},
         {"max_new_tokens": 3},
     ],
@@ -60,11 +66,136 @@ def test_other_options_take_the_ordinary_loop(options, device, counts):
     assert counts.captures == 0
 
 
-def test_an_input_for_each_token_takes_the_ordinary_loop(device, counts):
+def test_an_input_for_each_token_is_replayed(device, counts):
     ordinary, replayed = pair("gpt2", device)
     inputs = prompt(replayed)
     assert_generates_alike(ordinary, replayed, {**inputs, "token_type_ids": inputs["attention_mask"]})
-    assert counts.captures == 0
+    assert counts.replays == NEW - 2
+
+
+@pytest.mark.parametrize("family", ["olmo2", "qwen3_moe", "qwen3_next", "falcon_h1", "mamba", "t5", "whisper", "gemma3"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_experts_hybrids_and_encoder_decoders(family, beams, device, counts):
+    ordinary = build(family).eval().to(device)
+    attune.patch(replayed := copy.deepcopy(ordinary))
+    inputs = {name: it.to(device) for name, it in batch_for(ordinary, "left").items() if "decoder" not in name}
+    if family == "qwen3_moe" and device.type == "cpu":  # Stock's loop over experts reads on the host.
+        replayed.set_experts_implementation("batched_mm")
+    assert_generates_alike(ordinary, replayed, inputs, num_beams=beams)
+    assert (counts.captures, counts.replays) == (1, NEW - 2)
+
+
+def test_sources_of_other_lengths_share_a_recording(device, counts):
+    ordinary, replayed = pair("t5", device)
+    inputs = {name: it for name, it in prompt(replayed, "right").items() if "decoder" not in name}
+    assert_generates_alike(ordinary, replayed, inputs)
+    assert_generates_alike(ordinary, replayed, {name: it[:, :3] for name, it in inputs.items()})
+    assert (counts.captures, counts.replays) == (1, 2 * NEW - 3)
+
+
+@pytest.mark.parametrize("family", ["rwkv4", "rwkv6"])
+def test_beams_of_a_recurrent_model(family, device, counts):
+    assert_generates_alike(*pair(family, device), num_beams=3)
+    assert counts.replays == NEW - 2
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_static_cache_of_the_callers_is_filled(family, device, counts):
+    results = []
+    for model in pair(family, device):
+        cache = StaticCache(config=model.config, max_cache_len=40)
+        first = generated(model, **{CACHE: cache}, disable_compile=True)
+        mask = torch.nn.functional.pad(prompt(model)["attention_mask"], (0, NEW), value=1)
+        results.append(
+            generated(model, {"input_ids": first.sequences, "attention_mask": mask, CACHE: cache}, disable_compile=True)
+        )
+    assert_same(*results)
+    assert counts.replays == 2 * NEW - 3
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_padding_between_the_prompt_and_the_new_tokens(family, device, counts):
+    ordinary, replayed = pair(family, device)
+    inputs = prompt(replayed)
+    inputs["attention_mask"][:, -2] = 0
+    assert_same_cache(*assert_generates_alike(ordinary, replayed, inputs))
+    assert counts.replays == NEW - 2
+
+
+def test_rows_store_no_padding(device):
+    _, replayed = pair("llama", device)
+    generated(replayed)
+    (recording,) = kept(replayed)
+    (ring,) = recording.memory._rings.values()
+    assert ring.lengths.tolist() == (prompt(replayed)["attention_mask"].sum(1) + NEW - 1).tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_equal_prompts_run_once_and_without_their_padding(family, device):
+    ordinary = build(family).eval().to(device)
+    attune.patch(replayed := copy.deepcopy(ordinary), skip_padding=True)
+    inputs = {name: it[[0, 0, 2, 1, 2, 0]] for name, it in prompt(replayed).items()}
+    assert_generates_alike(ordinary, replayed, inputs)
+    with mock.patch.object(attention, "_attend", wraps=attention._attend) as attend:
+        generated(replayed, inputs, max_new_tokens=1)
+    queries = attend.call_args.args[1]
+    assert len(queries) * queries.shape[2] <= (22 if family == "llama" else 33) < inputs["input_ids"].numel()
+
+
+def test_a_value_that_a_recording_freezes_is_found(device, counts, monkeypatch):
+    ordinary, replayed = pair("llama", device)
+    monkeypatch.setattr(graphs, "_record", lambda step, *unused: lambda: None)
+    assert_generates_alike(ordinary, replayed)
+    decoding = attune.stats(replayed).paths["decoding"]
+    assert decoding.taken == 0
+    assert "a replay does not give the ordinary step's result" in decoding.not_taken
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"repetition_penalty": 1.3}, {"do_sample": True, "top_p": 0.8, "temperature": 1.3}],
+    ids=["greedy", "penalty", "sampled"],
+)
+@pytest.mark.parametrize("stops", [0, 1, 3])
+def test_the_loop_that_runs_ahead_gives_the_same_tokens_and_random_numbers(options, stops, device, monkeypatch):
+    ordinary, replayed = pair("llama", device)
+    options |= {"max_new_tokens": 14, "return_dict_in_generate": False, "output_logits": False}
+    inputs = prompt(replayed, rows=max(1, stops))
+    ends = generated(ordinary, inputs, **options)[:, -9].tolist() if stops else None
+    monkeypatch.setattr(devices, "read_later", reads := mock.Mock(wraps=devices.read_later))
+    monkeypatch.setattr(loop, "run_ahead", ran := mock.Mock(wraps=ahead.run_ahead))
+    expected = generated(ordinary, inputs, **options, eos_token_id=ends).tolist(), torch.rand(1, device=device)
+    for _ in range(2):
+        reads.reset_mock()
+        assert (
+            generated(replayed, inputs, **options, eos_token_id=ends).tolist(),
+            torch.rand(1, device=device),
+        ) == expected
+    assert ran.call_count == 2
+    if not stops or len(options) == 3:
+        assert reads.call_count <= (3 if stops else 0)
+
+
+def test_fast_sampling_repeats_under_a_seed_and_keeps_to_the_filters(device):
+    ordinary, replayed = pair("llama", device)
+    attune.patch(replayed, "reference" if device.type == "cpu" else None, fast_sampling=True)
+    options = {"do_sample": True, "return_dict_in_generate": False, "output_logits": False, "repetition_penalty": 1.3}
+    first, second = (generated(replayed, **options, top_p=0.9, temperature=2.0) for _ in range(2))
+    greedy = generated(ordinary, **options | {"do_sample": False})
+    assert first.tolist() == second.tolist() != greedy.tolist()
+    for narrow in ({"top_k": 1}, {"top_p": 1e-4}, {"min_p": 1.0}):
+        assert generated(replayed, **options, **narrow).tolist() == greedy.tolist()
+    assert attune.stats(replayed).paths["sampling"].taken == 5 * NEW
+
+
+@pytest.mark.parametrize("place", ["memory", "capture"])
+def test_a_lack_of_memory_gives_the_same_tokens_and_is_tried_again(place, device, counts):
+    ordinary, replayed = pair("llama", device)
+    target = (Memory, "load") if place == "memory" else (graphs, "_record")
+    with mock.patch.object(*target, side_effect=torch.OutOfMemoryError), pytest.warns(RuntimeWarning, match="Memory"):
+        assert_same_cache(*assert_generates_alike(ordinary, replayed))
+    assert_generates_alike(ordinary, replayed)
+    assert counts.replays == NEW - 2
 
 
 class Collector(list):
@@ -119,8 +250,8 @@ def test_a_cache_that_ignores_the_models_window_takes_the_ordinary_loop(device, 
 
 @pytest.mark.parametrize("window", [4, 40])
 def test_the_cache_grows_by_buckets(window, device, counts, monkeypatch):
-    monkeypatch.setattr(loop, "MIN_SLOTS", 1)
-    monkeypatch.setattr(loop, "SLOTS_AHEAD", 8)
+    monkeypatch.setattr(plan, "MIN_SLOTS", 1)
+    monkeypatch.setattr(plan, "SLOTS_AHEAD", 8)
     ordinary, replayed = pair("qwen2", device, sliding_window=window)
     assert_same_cache(*assert_generates_alike(ordinary, replayed, max_new_tokens=34))
     assert (counts.captures, counts.replays) == (2, 31)
@@ -178,11 +309,11 @@ def test_an_interrupted_call_leaves_the_next_right(device, counts):
     assert counts.captures == 1
 
 
-def test_an_unknown_family_is_reported(device):
-    _, patched = pair("opt", device)
+def test_a_model_with_other_attention_is_reported(device):
+    _, patched = pair("bloom", device)
     (entry,) = [entry for entry in attune.patch(copy.deepcopy(patched)).entries if entry.patch == "decoding"]
     assert not entry.applied
-    assert "not known" in entry.detail
+    assert "not patched" in entry.detail
 
 
 @pytest.mark.parametrize("family", ["mistral", "rwkv4"])
@@ -190,7 +321,7 @@ def test_a_failed_capture_warns_once_and_generation_goes_on(family, device, coun
     ordinary, replayed = pair(family, device)
     record = graphs._record
 
-    def record_a_host_read(step, device):
+    def record_a_host_read(step, device, *pool):
         return record(lambda: (step(), torch.ones(1, device=device).item()), device)
 
     monkeypatch.setattr(graphs, "_record", record_a_host_read)

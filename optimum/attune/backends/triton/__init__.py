@@ -11,6 +11,7 @@ from ..base import Backend, Call
 from ..kernels.attention import attention_method, with_positive_scale
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
+from .decoding import TritonDecoding
 from .experts import TritonExperts
 from .layers.chain import Chains
 from .layers.operations import LayerKernels
@@ -22,7 +23,7 @@ OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(LayerKernels, Chains, TritonExperts, TritonLoss, Backend):
+class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonLoss, Backend):
     name = "triton"
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.wkv6")
@@ -35,9 +36,9 @@ class TritonBackend(LayerKernels, Chains, TritonExperts, TritonLoss, Backend):
             reasons.append(f"has no {call.dtype} kernels")
         elif call.dtype == torch.bfloat16 and not reasons and _interpreting():
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
-        if call.operation == "attention" and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
+        if call.operation.endswith("attention") and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
-        if call.operation in ("rms_norm", "layer_norm", "chain") and call.head_dim > MAX_NORM_WIDTH:
+        if call.operation in ("rms_norm", "layer_norm", "chain", "token_chain") and call.head_dim > MAX_NORM_WIDTH:
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
             reasons.append("a sharded or quantised tensor is not plain memory")

@@ -26,7 +26,7 @@ class Card(NamedTuple):
 INTERPRETER = Card(0, 4, 2**16)
 _thread = threading.local()
 _KNOBS = triton.knobs.runtime
-_RUN_IS_KNOWN = Version(triton.__version__).release[:2] in ((3, 6), (3, 9))  # `run` takes the arguments given below
+_RUN_IS_KNOWN = (3, 6) <= Version(triton.__version__).release[:2] <= (3, 9)  # `run` takes the arguments given below
 
 
 def card_of(device: torch.device) -> Card:
@@ -98,6 +98,8 @@ def launch(function: Any, programs: int, spec: Any, tensors: tuple[Tensor | None
         # Other cards hold the operands of a matrix product in registers too.
         registers = getattr(spec, "registers", None) if card(device).capability == 90 else None
         options = {"num_warps": spec.warps, "num_stages": spec.stages, "maxnreg": registers}
+        if getattr(spec, "overlaps", False):
+            options["launch_pdl"] = True
         launcher = _launchers[key] = Launcher(function, device, **options)
     launcher(programs, 1, *tensors, *scalars, spec)
 

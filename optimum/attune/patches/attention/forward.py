@@ -22,7 +22,7 @@ STOCK = "attention"  # the setting that names the implementation that was replac
 OLD_SETTING = "_attune_attention"  # where pickles of the first format hold the backend and that name
 _OWN = "own"
 TRIAL = "attune_trial"  # on a stand-in for a layer: the function that takes the place of attention
-_EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
+EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
 _differences: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -118,7 +118,7 @@ def _step(
         return None
     if mask.built is not None or mask.bias is not None:
         return None
-    if not _EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in _EXTRAS):
+    if not EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in EXTRAS):
         return None
     scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
@@ -166,6 +166,8 @@ def _attend(
 
     causal, window, key_mask, cu_seqlens = False, None, None, None
     if isinstance(mask, Mask):
+        if bias is not None and mask.ring is not None and not mask.ring.keeps_columns:
+            raise ValueError("a bias goes by the keys' columns, and these keys lie in other slots")
         if mask.shape != (batch, 1, q_len, k_len) or mask.may_be_edited():
             mask = mask.as_tensor()
         elif mask.bias is not None:

@@ -12,6 +12,7 @@ from ...families import family_of
 from ...runtime.batch import Batch, boundaries_at, can_read
 from ...runtime.mask import Mask, additive
 from ...runtime.mask_rule import Rule, read_rule
+from ...runtime.slots import Offset
 
 
 def build_mask(
@@ -31,6 +32,10 @@ def build_mask(
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     needs_tensor = _needs_tensor(type(options.get("config")))
+    if type(kv_offset) is Offset:
+        return _from_ring(
+            kv_offset, None if options.get("use_vmap") else read_rule(mask_function), shape, dtype, needs_tensor
+        )
     decodes = q_length == 1 and type(q_offset) is int and q_offset + 1 - kv_offset == kv_length
     if decodes and attention_mask is None and mask_function is causal_mask_function and not needs_tensor:
         return Mask(shape, dtype, device, key_count=kv_length, causal=True)
@@ -62,6 +67,18 @@ def build_mask(
 @torch.compiler.assume_constant_result
 def _needs_tensor(config_class: type) -> bool:
     return config_class is not type(None) and family_of(config_class).tests_mask_type
+
+
+def _from_ring(
+    offset: Offset, rule: Rule | None, shape: tuple[int, int, int, int], dtype: torch.dtype, needs_tensor: bool
+) -> Any:
+    """Attention refuses the offset in place of a mask that the slots cannot follow. Some models never use theirs."""
+    ring = offset.ring
+    if rule is None or not rule.causal or rule.documents is not None or (rule.window() or ring.size) < ring.size:
+        return offset
+    mask = Mask(shape, dtype, ring.visible.device, key_count=ring.size, key_mask=ring.visible)
+    mask.ring = ring
+    return mask.as_tensor() if needs_tensor else mask
 
 
 def _from_batch(

@@ -9,9 +9,12 @@ from torch import Tensor
 from transformers import EncoderDecoderCache
 
 from ... import _compat
+from ...ops._cached_attention import cached_attention_backend
 from ...ops._fusing import fusing_backend
 from ...ops._rotary import RotaryStyle, rotary
-from ..attention.forward import attention_forward
+from ...runtime.mask import Mask
+from ...runtime.slots import Slots
+from ..attention.forward import EXTRAS, attention_forward
 from ..calls import parameters_of
 from ..configs import NAME
 from .parts import Fusing
@@ -72,11 +75,13 @@ def emit_attention(
         it = builder.emit(functools.partial(_heads, plan.head_dim), [it], ("heads", (), plan.head_dim))
         it = child(plan.norms[index], it) if has_norm and plan.norms_heads else it
         heads[index] = builder.emit(_swap, [it], ("swap", ()))
-    if plan.rotary is not None:
+    attend = functools.partial(_attend, plan, plan.options[training], tuple(given))
+    if builder.is_token:
+        attend, heads = functools.partial(_attend_token, attend), [tables, *heads]
+    elif plan.rotary is not None:
         cos, sin = builder.emit(_pair, [tables], results=2, comes_first=True)
         turn, step = functools.partial(_turned, plan.rotary), ("rotary", (), plan.rotary)
         heads[:2] = builder.emit(turn, [*heads[:2], cos, sin], step, results=2, label="rotary embedding")
-    attend = functools.partial(_attend, plan, plan.options[training], tuple(given))
     out, weights = builder.emit(attend, [owner, *heads, mask, cache, *given.values()], results=2, is_pure=False)
     out = builder.emit(_merge, [out], ("merge", ()))
     for name in plan.outputs:
@@ -115,6 +120,28 @@ def _attend(
     if plan.learned:
         options = options | {option: getattr(attention, name) for option, name in plan.learned.items()}
     return attention_forward(attention, q, k, v, mask, **kwargs | options)
+
+
+def _attend_token(
+    attend: Any, fusing: Fusing | None, attention: Any, tables: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any,
+    cache: Any, *others: Any,
+) -> tuple[Tensor, Any]:  # fmt: skip
+    """`_turned` and `attend` as one operation, where the call is plain."""
+    (plan, options, names), backend = attend.args, None
+    options, (cos, sin) = dict(zip(names, others, strict=True)) | options, tables if plan.rotary else (None, None)
+    slots = None if cache is None or type(mask) is not Mask else cache.layers[attention.layer_idx]
+    is_plain = not plan.learned and all(options.get(it) is None for it in EXTRAS - {"softcap"})
+    if fusing and is_plain and not options.get("dropout") and isinstance(slots, Slots):
+        style, scale = plan.rotary or RotaryStyle(), options.get("scaling") or plan.head_dim**-0.5
+        if slots.ring is mask.ring and not mask.ring.has_holes and mask.built is None:
+            backend = cached_attention_backend(fusing.request, q, k, v, slots.keys, cos, style)
+    if backend is None:
+        q, k = (q, k) if plan.rotary is None else _turned(plan.rotary, fusing, q, k, cos, sin)
+        return attend(fusing, attention, q, k, v, mask, cache, *others)
+    held = slots.keys, slots.values, mask.ring.lengths  # type: ignore[union-attr]
+    return backend.cached_attention(
+        q, k, v, *held, cos, sin, scale=scale, softcap=options.get("softcap"), style=style
+    ), None
 
 
 def _turned(style: RotaryStyle, fusing: Fusing | None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:

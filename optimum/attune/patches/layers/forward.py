@@ -43,7 +43,8 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     request = request_for(module, mask) if module.training or torch.is_grad_enabled() else None
     name = state.options.backend or (requested_name() if request is None else request.backend)
     chains = request is not None and not request.is_watched and torch.is_grad_enabled()
-    fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name, chains)
+    is_token = type(mask) is Mask and mask.ring is not None and not _compat.len_torch_dispatch_stack()
+    fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name, chains, is_token)
     if not fusing and not kwargs:
         return forward(module, *args)  # A norm or an MLP has nothing to gain.
 
@@ -58,8 +59,8 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     if type(plan) is dict:
         spied = weights_are_collected() if request is None else request.weights
         call = tuple([_kind(it, x) if type(it) is tuple else type(it) for it in arguments]), tuple(kwargs)
-        if (key := (*call, fusing is not None, spied, checkpoints, x.ndim)) not in plan:
-            plan[key] = lower(module, *key[:5]) if x.ndim == 3 or len(arguments) == 1 else None
+        if (key := (*call, fusing is not None, spied, is_token, checkpoints, x.ndim)) not in plan:
+            plan[key] = lower(module, *key[:6]) if x.ndim == 3 or len(arguments) == 1 else None
         plan = plan[key]
     elif len(arguments) != 1:
         plan = None

@@ -20,7 +20,8 @@ def emit_linear(
     load = dequantiser(linear)
     parameters = [builder.none if load else builder.parameter(linear, "weight"), builder.parameter(linear, "bias")]
     inputs = x, builder.none if update is None else update
-    return builder.emit(functools.partial(_linear, linear), inputs, ("linear", parameters, load))
+    step = None if load and builder.is_token else ("linear", parameters, load)  # One token reads it as it is stored.
+    return builder.emit(functools.partial(_linear, linear), inputs, step)
 
 
 def emit_low_rank(builder: Builder, adapter: LowRank, x: int) -> int:

@@ -24,13 +24,13 @@ _SAME_NUMBERS = ("fused", "gelu")  # Other wrappers of ours must run.
 
 def lower(
     module: nn.Module, kinds: Sequence[Any], keywords: tuple[str, ...], fuses: bool = True, spied: bool = False,
-    is_checkpointed: bool = False,
+    is_token: bool = False, is_checkpointed: bool = False,
 ) -> Program | None:  # fmt: skip
     """The program for arguments of these `kinds`, the last of them under `keywords`; None if there is none.
 
     With `spied`, transformers' hooks are collecting attention weights.
     """
-    lowering = _Lowering(Builder(kinds), fuses, spied, is_checkpointed)
+    lowering = _Lowering(Builder(kinds, is_token), fuses, spied, is_checkpointed)
     result = lowering.inline(module, list(range(1, len(kinds) + 1)), keywords, register=0)
     return None if result is None else lowering.builder.finish(result, is_checkpointed)
 

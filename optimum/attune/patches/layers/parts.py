@@ -12,6 +12,7 @@ class Fusing(NamedTuple):
 
     request: str | None  # the backend that was asked for
     chains: bool = False  # Runs of steps may be one autograd node each.
+    is_token: bool = False  # It is a recorded decoding step, for which a backend may have kernels of their own.
 
 
 def may_replace(module: nn.Module) -> bool:

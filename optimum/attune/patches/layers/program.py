@@ -39,7 +39,7 @@ class Program(NamedTuple):
 
     def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         values = [module, *arguments, *self.rest]
-        chains = fusing is not None and fusing.chains
+        chains = fusing is not None and (fusing.chains or fusing.is_token)
         for segment in self.segments:
             if chains and segment.chain is not None and _ran_as_node(segment, values, fusing):  # type: ignore[arg-type]
                 continue
@@ -57,19 +57,21 @@ class Program(NamedTuple):
 def _ran_as_node(segment: _Segment, values: list[Any], fusing: Fusing) -> bool:
     chain: Any = segment.chain
     tensors = [values[it] for it in segment.values] + [parameter(*it) for it in segment.parameters]
-    if (backend := chain_backend(fusing.request, chain, tensors)) is None:
+    method = "token_chain" if fusing.is_token else "chain"
+    if (backend := chain_backend(fusing.request, chain, tensors, method)) is None:
         return False
     for register in segment.spent:
         values[register] = None
-    for register, result in zip(chain.outputs, backend.chain(chain, *tensors), strict=True):
+    for register, result in zip(chain.outputs, getattr(backend, method)(chain, *tensors), strict=True):
         values[register] = result
     return True
 
 
 class Builder:
-    def __init__(self, kinds: Sequence[Any]) -> None:
+    def __init__(self, kinds: Sequence[Any], is_token: bool = False) -> None:
         """`kinds` are those of the call's arguments: a type each, or for rotary tables their width."""
         self.kinds: list[Any] = [nn.Module, *kinds]
+        self.is_token = is_token
         self._rest: list[Any] = []
         self._instructions: list[Instruction] = []
         self._makers: dict[int, Instruction] = {}

@@ -30,7 +30,7 @@ def may_share(base: Any, state: State, inputs: dict[str, Any], batch: Batch, fou
     if passed_cache(inputs) is not None or reasons.idle_reason(base, state, ids):
         return False
     if _IS_RANDOM not in found:
-        found[_IS_RANDOM] = _is_random(base)
+        found[_IS_RANDOM] = is_random(base)
     others = (it for name, it in inputs.items() if name not in _UNREAD and isinstance(it, Tensor))
     embedding = base.get_input_embeddings()
     if found[_IS_RANDOM]:
@@ -57,7 +57,7 @@ def find_prefixes(base: Any, state: State, batch: Batch) -> None:
         state.counters.skipped("prefixes", "the rows share too few tokens")
 
 
-def _is_random(base: Any) -> bool:
+def is_random(base: Any) -> bool:
     """Copies of a token would then differ. Trainers turn dropout off in the modules, and leave the config as it is."""
     modules = [it for it in base.modules() if it.training]
     if any(it.p for it in modules if isinstance(it, nn.Dropout)):

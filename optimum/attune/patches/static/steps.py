@@ -10,19 +10,13 @@ from transformers import DynamicCache, EncoderDecoderCache, RwkvForCausalLM, Sta
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...models.recurrent.causal_lm import CausalLM
+from ...runtime.graphs import bucket
 from ..configs import NAME, implementation
 from ..methods import is_replaced
 from ..rwkv4.layers import RWKV4
 from ..state import state_of
 
-SMALLEST_BUCKET = 32
 _WHISPER = "WhisperForConditionalGeneration"
-
-
-def bucket(length: int) -> int:
-    """The first of 32, 48, 64, 96, 128, 192, ... that holds `length`: two shapes per doubling, under a third wasted."""
-    power = max(1 << (length - 1).bit_length(), SMALLEST_BUCKET)
-    return power * 3 // 4 if power > SMALLEST_BUCKET and length <= power * 3 // 4 else power
 
 
 def is_recurrent(model: Any) -> bool:
