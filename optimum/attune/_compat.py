@@ -78,6 +78,7 @@ flash_attention_for_cpu_backward = _private(
 flash_attention_forward = _private("torch.ops.aten._flash_attention_forward.default")
 assert_async = _private("torch._assert_async")
 foreach_copy = _private("torch._foreach_copy_")
+foreach_mul = _private("torch._foreach_mul")
 grouped_mm = _private("torch._grouped_mm")
 is_avx512_bf16_supported = _private("torch.cpu._is_avx512_bf16_supported")
 softmax_backward_data = _private("torch._softmax_backward_data")

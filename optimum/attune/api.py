@@ -55,6 +55,7 @@ def patch(
     graph_decoding: bool | None = None,
     split_documents: bool | None = None,
     fast_sampling: bool | None = None,
+    graph_layers: bool | None = None,
 ) -> Report:
     """Patch a model in place, and report what was done and what was left. If it fails, the model is as it was.
 
@@ -71,10 +72,14 @@ def patch(
         split_documents: Keep documents apart wherever `position_ids` start again. On by default.
         fast_sampling: Sample without sorting: from the same distribution, with other random numbers. Off, but under a
             trainer.
+        graph_layers: Replay the layers' forward and backward passes as CUDA graphs. By default where the host is the
+            limit and memory allows.
     """
     root = holders.root_of(model)
     require_known(backend)
-    options = Options(backend, skip_padding, fuse_layers, fuse_loss, graph_decoding, split_documents, fast_sampling)
+    options = Options(
+        backend, skip_padding, fuse_layers, fuse_loss, graph_decoding, split_documents, fast_sampling, graph_layers
+    )
     for name, switch in zip(Options._fields[1:], options[1:], strict=True):
         if switch is not None and not isinstance(switch, bool):
             raise TypeError(f"{name} must be True, False or None, got {type(switch).__name__}")

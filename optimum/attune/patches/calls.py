@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CONSTANTS = (type(None), bool, int, float, str)
 _INTEGERS = (torch.int64, torch.int32)
 
 

@@ -14,6 +14,7 @@ from ..runtime import graphs
 from .foreign import COLLECTING, calls_are_intercepted, defining_class, foreign_function, has_hooks, is_stock_class
 from .layers.projection import dequantiser
 from .snapshot import remembered
+from .state import STATE
 
 # Code that does the same in every call. Any other may count, log or branch, so it has to run each time.
 _REPLAYABLE = (
@@ -58,6 +59,11 @@ def fingerprint(model: nn.Module, device: torch.device) -> list[object] | str:
                 is_here = tensor.device == device
                 found.append(tensor.is_inference() or _compat.version_of(tensor) if is_here else tensor.item())
     return found + [held[name].data_ptr() for held, name in places.quantised]
+
+
+def places_of(model: nn.Module) -> Places:
+    """Right after `fingerprint` has found no fault."""
+    return vars(model)[STATE].caches[_examine][0][1]
 
 
 def _tables(model: nn.Module) -> list[nn.Module]:

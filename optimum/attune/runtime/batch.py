@@ -28,6 +28,7 @@ class Batch:
     # For each kept token, the kept token that is computed in its place, and for how many that is another.
     sources: np.ndarray | None = None
     repeats = 0
+    is_recorded = False  # Packing then pays, however little it saves.
     # Where a document begins after another in the same row, as indices into the rows laid end to end.
     starts = np.empty(0, np.int64)
 
@@ -113,9 +114,9 @@ def on_device(values: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device, non_blocking=True)
 
 
-def boundaries(bounds: np.ndarray, device: torch.device) -> Tensor:
+def boundaries(bounds: np.ndarray, device: torch.device, is_sorted: bool = False) -> Tensor:
     """`cu_seqlens` from bounds in any order, the token count among them."""
-    cu_seqlens = on_device(np.unique(bounds).astype(np.int32), device)
+    cu_seqlens = on_device((bounds if is_sorted else np.unique(bounds)).astype(np.int32), device)
     trust_cu_seqlens(cu_seqlens, int(bounds.max()))
     return cu_seqlens
 

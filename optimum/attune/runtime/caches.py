@@ -16,6 +16,7 @@ from transformers import DynamicCache, EncoderDecoderCache, StaticCache, cache_u
 from .. import _compat
 from ..models.recurrent.cache import RecurrentCache
 from .batch import on_device
+from .graphs import copy_all
 from .slots import Ring, Slots, SlotsAndStates
 
 _KINDS = ("Full", "SlidingWindow", "StaticFull", "StaticSlidingWindow")
@@ -123,7 +124,7 @@ class Memory:
             if isinstance(twin, Slots):
                 twin.load(layer, places[twin.ring])
         given = [held[key] for it in own_part(cache).layers for held, key in _states(it)]
-        _copy([it for _, _, it in self._states], given)
+        copy_all([it for _, _, it in self._states], given)
         if self.layout.source:
             across = zip(*(with_keys(it.cross_attention_cache) for it in (self._cache, cache)), strict=True)
             for twin, layer in across:
@@ -196,7 +197,7 @@ class RecurrentMemory:
         return _tensors(self._parts)
 
     def load(self, cache: Any, *unused: Any) -> None:
-        _copy(self.tensors(), _tensors(_parts(cache)))
+        copy_all(self.tensors(), _tensors(_parts(cache)))
 
     def replaces(self) -> set[str]:
         return {"attention_mask"}
@@ -249,13 +250,6 @@ def _resized(x: Tensor, axis: int, size: int) -> Tensor:
 
 def _fill(target: Tensor, axis: int, x: Tensor) -> None:
     (target.zero_() if target.shape != x.shape else target).narrow(axis, 0, x.shape[axis]).copy_(x)
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Tensors of one kind go in one launch."""
-    pairs = list(zip(targets, sources, strict=True))
-    for kind in {(it.dtype, it.device) for it in targets}:
-        _compat.foreach_copy(*zip(*(it for it in pairs if (it[0].dtype, it[0].device) == kind), strict=True))
 
 
 def _parts(cache: Any) -> Any:

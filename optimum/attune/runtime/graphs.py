@@ -4,13 +4,13 @@ import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool
+from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool, foreach_copy
 
 SMALLEST_BUCKET = 32
 _turn = threading.RLock()
@@ -34,17 +34,75 @@ def bucket(length: int) -> int:
     return power * 3 // 4 if power > SMALLEST_BUCKET and length <= power * 3 // 4 else power
 
 
-def are_close(replayed: Tensor, expected: Tensor) -> bool:
+def rounded(size: int, steps: int) -> int:
+    """Up to one of so many sizes for each doubling."""
+    step = max(1, (1 << (size.bit_length() - 1)) // steps)
+    return -(-size // step) * step
+
+
+def are_close(replayed: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Whether they differ by no more than other kernels' rounding does."""
-    is_exact = expected.element_size() > 2 and not torch.is_autocast_enabled(expected.device.type)
+    is_exact = all(it.element_size() > 2 for it in expected) and not torch.is_autocast_enabled(expected[0].device.type)
     tolerance = 1e-3 if is_exact and torch.backends.cuda.matmul.fp32_precision != "tf32" else 0.1
-    return bool((replayed.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    error, size = (
+        torch.stack(
+            [torch.linalg.vector_norm(it, dtype=torch.promote_types(it.dtype, torch.float32)).float() for it in part]
+        ).norm()
+        for part in (map(torch.sub, replayed, expected), expected)
+    )
+    return bool(error <= tolerance * size)
 
 
-def forked_generator(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """The block draws the random numbers that the code after it does."""
-    is_host = device.type == "cpu"
-    return torch.random.fork_rng([] if is_host else [device], device_type="cuda" if is_host else device.type)
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Tensors of one kind go in one launch."""
+    groups: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for pair in zip(targets, sources, strict=True):
+        groups.setdefault((pair[0].dtype, pair[0].device), []).append(pair)
+    for pairs in groups.values():
+        pairs[0][0].copy_(pairs[0][1]) if len(pairs) == 1 else foreach_copy(*zip(*pairs, strict=True))
+
+
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+@contextlib.contextmanager
+def forked_generator(device: torch.device, state: Tensor | None = None) -> Iterator[None]:
+    """The block draws from `state`, or what the code after it does. That code draws as if the block had not."""
+    module = torch if device.type == "cpu" else torch.get_device_module(device)
+    where, before = () if module is torch else (device,), random_state(device)
+    try:
+        module.set_rng_state(before if state is None else state, *where)
+        yield
+    finally:
+        module.set_rng_state(before, *where)
+
+
+def records_training(device: torch.device) -> bool:
+    """Whether graphs there can share a pool of memory, and leave tensors in it for one another."""
+    return device.type == "cuda" and can_replay(device)
+
+
+def new_pool(device: torch.device) -> Any:
+    return torch.cuda.graph_pool_handle() if device.type == "cuda" else []
+
+
+def allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def available(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - allocated(device)
+
+
+def free_unused_memory(device: torch.device) -> None:
+    """Only this frees the memory of graphs that are gone."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def settings(device: torch.device) -> tuple[object, ...]:
@@ -80,7 +138,7 @@ def turn_to_capture() -> Iterator[bool]:
         yield set(_working_threads) <= {threading.get_ident()}
 
 
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def capture(step: Callable[[], object], device: torch.device, pool: Any = None) -> Callable[[], None]:
     """Record `step`, without running it, and return what replays it.
 
     It must have run before, so that its kernels are loaded, and must write its results into tensors that outlive it.
@@ -89,20 +147,21 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     gc.disable()  # Freeing another graph would end the capture.
     torch.clear_autocast_cache()  # A cached cast of a weight would neither follow the weight nor stay allocated.
     try:
-        return _record(step, device)
+        return _record(step, device, pool)
     finally:
         torch.clear_autocast_cache()
         if collects:
             gc.enable()
 
 
-def _record(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def _record(step: Callable[[], object], device: torch.device, pool: Any) -> Callable[[], None]:
     stream, workspaces = _lane(device)
     with torch.cuda.device(device), torch.cuda.stream(stream):
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # Only this frees the memory of graphs that are gone.
+        if pool is None:
+            free_unused_memory(device)
         _place_workspaces(device, workspaces)
-        graph, pool = _begin()
+        graph, pool = _begin(pool)
         try:
             step()
         except BaseException:
@@ -130,9 +189,9 @@ def _place_workspaces(device: torch.device, pool: Any) -> None:
     torch.cuda.current_stream().synchronize()
 
 
-def _begin() -> tuple[torch.cuda.CUDAGraph, Any]:
+def _begin(pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
     """All graphs write to the same two tensors of the random generator, which the first one makes in its own mode."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
     begin = functools.partial(graph.capture_begin, pool=pool, capture_error_mode="thread_local")
     try:
         with torch.inference_mode(False):

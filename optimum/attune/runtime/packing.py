@@ -11,14 +11,16 @@ from ..backends import devices
 from .sharing import Sharing
 
 
-def with_riders(kept: np.ndarray, device: torch.device, rider: int | None = None) -> tuple[np.ndarray, int]:
+def with_riders(
+    kept: np.ndarray, device: torch.device, rider: int | None = None, length: int | None = None
+) -> tuple[np.ndarray, int]:
     """The indices of the kept tokens and then of some that only ride along, and the number of the former.
 
     Riders are copies of a skipped token that round the row's length up, so that lengths recur. `rider` must be one.
     """
     index = np.flatnonzero(kept)
     count, least = len(index), len(index) + (rider is not None)
-    riders = max(least, min(devices.round_length(least, device), kept.size - 1)) - count
+    riders = (length or max(least, min(devices.round_length(least, device), kept.size - 1))) - count
     return np.append(index, np.full(riders, kept.argmin() if rider is None else rider)), count
 
 
@@ -73,3 +75,29 @@ class UnpackingCache(DynamicCache):
         padded_keys, padded_values = (self.packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values))
         self.filled.update(padded_keys, padded_values, layer_idx)
         return keys, values
+
+    def fill(self, stacked: Tensor, indices: list[int]) -> None:
+        """From what a `CollectingCache` has."""
+        parts = self.packing.unpack(stacked).permute(2, 0, 3, 1, 4).unbind()
+        for index, keys, values in zip(indices, parts[::2], parts[1::2], strict=True):
+            self.filled.update(keys, values, index)
+
+
+class CollectingCache(DynamicCache):
+    """Leaves the layers their packed keys and values, and notes them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.indices: list[int] = []
+        self._parts: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        self.indices.append(layer_idx)
+        self._parts += keys.transpose(1, 2), values.transpose(1, 2)
+        return keys, values
+
+    def stacked(self) -> Tensor:
+        """`[1, N, 2 * layers, H, D]`."""
+        if len({it.dtype for it in self._parts}) > 1:
+            raise ValueError("its cache holds several dtypes")
+        return torch.stack(self._parts, 2)

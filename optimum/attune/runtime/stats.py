@@ -15,6 +15,7 @@ SWITCHES = {
     "loss": "fuse_loss",
     "decoding": "graph_decoding",
     "sampling": "fast_sampling",
+    "graphs": "graph_layers",
 }
 PATHS = ("attention", "documents", "prefixes", "experts", *SWITCHES)
 _PATIENCE = 3  # model calls that pass a requested path by before the user is told

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from optimum.attune.backends import devices
 from optimum.attune.runtime import graphs
 
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -52,6 +53,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations, self.results, self.places, self.overwritten = [], [], {}, []
+        self.fresh = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -69,6 +71,8 @@ class _Recorder(TorchDispatchMode):
         for leaf in tree_leaves(output):
             self.places[id(leaf)] = len(self.results)
             self.results.append(leaf)
+        if not any(it.alias_info for it in func._schema.returns) and func is not torch.ops.aten._unsafe_view.default:
+            self.fresh += [it for it in tree_leaves(output) if isinstance(it, torch.Tensor)]
         return output
 
     def _frozen(self, leaf):
@@ -78,12 +82,13 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def counted_graphs(device, record=None):
+def counted_graphs(device, record=None, trains=False):
     """Counts captures and replays. The graphs are real on CUDA, and simulated elsewhere."""
     counts, stand_ins = types.SimpleNamespace(captures=0, replays=0), {}
     record = graphs._record if device.type == "cuda" else record or record_operations
     if device.type != "cuda":
         stand_ins = {"some_device_may_replay": lambda: True, "can_replay": lambda device: True}
+        stand_ins["records_training"] = lambda device: trains
 
     def counting_record(step, *arguments):
         counts.captures += 1
@@ -102,19 +107,34 @@ def counted_graphs(device, record=None):
 def record_operations(step, device, pool=None):
     recorder = _Recorder()
     try:
-        with torch.random.fork_rng(devices=[]), _NoReads(), recorder:
+        with (
+            torch.random.fork_rng(devices=[]),
+            mock.patch.object(devices, "can_read", return_value=False),
+            _NoReads(),
+            recorder,
+        ):
             step()
     finally:
         for tensor, before in reversed(recorder.overwritten):  # A capture runs nothing.
-            tensor.copy_(before)
-    operations = recorder.operations
+            tensor.data.copy_(before)
+    operations, pool = recorder.operations, [] if pool is None else pool
+    # A later graph of the pool finds this one's tensors by their memory.
+    storages = {it.untyped_storage().data_ptr(): it for it in reversed(recorder.fresh)}
+    pool.append([it.detach() for it in storages.values()])
+    number, recorded = len(pool) - 1, [it.detach() if isinstance(it, torch.Tensor) else it for it in recorder.results]
 
+    @torch.no_grad()
     def replay():
-        results = []
+        for tensor in (it for at, graph in enumerate(pool) if not 0 <= number - at <= 1 for it in graph):
+            if tensor.is_floating_point() and 0 not in tensor.stride():  # Graphs of one pool share their memory.
+                tensor.data.fill_(torch.nan)
+        results = iter(recorded)
         with torch.autocast("cpu", enabled=False):
             for func, leaves, structure in operations:
-                leaves = [results[it.index] if isinstance(it, _Result) else it for it in leaves]
+                leaves = [recorded[it.index] if isinstance(it, _Result) else it for it in leaves]
                 args, kwargs = structure.unflatten([it.tensor() if isinstance(it, _Address) else it for it in leaves])
-                results += tree_leaves(func(*args, **kwargs))
+                for new, old in zip(tree_leaves(func(*args, **kwargs)), results, strict=False):
+                    if isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                        old.data.copy_(new)
 
     return replay

@@ -73,7 +73,9 @@ def test_an_input_for_each_token_is_replayed(device, counts):
     assert counts.replays == NEW - 2
 
 
-@pytest.mark.parametrize("family", ["olmo2", "qwen3_moe", "qwen3_next", "falcon_h1", "mamba", "t5", "whisper", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["olmo2", "qwen3_moe", "qwen3_next", "falcon_h1", "mamba", "t5", "whisper", "gemma3"]
+)
 @pytest.mark.parametrize("beams", [1, 2])
 def test_experts_hybrids_and_encoder_decoders(family, beams, device, counts):
     ordinary = build(family).eval().to(device)

@@ -13,7 +13,7 @@ from ...runtime import caches
 from ...runtime.batch import has_holes
 from ...runtime.caches import Layout, Memory, RecurrentMemory
 from ...runtime.graphs import bucket
-from ..calls import parameters_of
+from ..calls import CONSTANTS, parameters_of
 from .rotary import length_limit
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")
@@ -21,7 +21,6 @@ MIN_STEPS = 4  # A new recording replays the third.
 MIN_SLOTS = 128
 SLOTS_AHEAD = 256  # A generous max_new_tokens costs no memory until it is used.
 TOO_SHORT = "too few tokens are left to gain from a recording"
-_CONSTANTS = (type(None), bool, int, float, str)
 _LOADED = ("attention_mask", "encoder_hidden_states", "encoder_attention_mask")
 
 
@@ -61,7 +60,7 @@ def plan_for(
 ) -> Plan | str:
     """`mask` is the prompt's, for a decoder that is given its masks ready-made. A text says why there is no plan."""
     tokens = tokens_of(inputs)
-    given = (key for key, it in inputs.items() if not isinstance(it, (Tensor, *_CONSTANTS)))
+    given = (key for key, it in inputs.items() if not isinstance(it, (Tensor, *CONSTANTS)))
     if others := sorted({*given} - {name, "attention_mask"}):
         return f"the call has {', '.join(others)}"
     if isinstance(cache, (list, RecurrentCache)):

@@ -163,7 +163,9 @@ class Session:
                     record()
             except Exception as error:
                 if record is None and not isinstance(error, torch.OutOfMemoryError):
-                    return self._give_up(call, f"its step does not run on a cache with fixed slots ({_cause(error)})")
+                    return self._give_up(
+                        call, f"its step does not run on a cache with fixed slots ({graphs.cause_of(error)})"
+                    )
                 return self._report(call, error)
         self._on_trial, self._trials = recording, 0
         return None
@@ -178,7 +180,7 @@ class Session:
             replayed = recording.step(inputs)
         output = forward(**inputs)
         self._trials += 1
-        if graphs.are_close(replayed, output[0]):
+        if graphs.are_close([replayed], [output[0]]):
             recording.is_checked = True
         if recording.is_checked or self._trials < MOST_TRIALS:
             self._on_trial = recording
@@ -194,13 +196,9 @@ class Session:
 
     def _report(self, call: object, error: Exception) -> None:
         """A smaller batch may fit, so running out of memory does not stop later calls from trying."""
-        reason = f"its decoding step could not be recorded ({_cause(error)})"
+        reason = f"its decoding step could not be recorded ({graphs.cause_of(error)})"
         self._give_up(None if isinstance(error, torch.OutOfMemoryError) else call, reason)
         if not self._graphs.has_warned:
             self._graphs.has_warned = True
             remedy = "attune.patch(model, graph_decoding=False) stops it from trying"
             warnings.warn(f"generate goes on without a graph, since {reason}; {remedy}", RuntimeWarning, stacklevel=2)
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from ...families import family_of, feed_forward_blocks
 from ...families.heads import Reads, is_causal, reads_of
+from ...runtime import graphs
 from ..calls import parameters_of
 from ..foreign import is_stock_class, namespace_of
 from ..patcher import REPLACED, Patcher
@@ -15,6 +16,7 @@ from .forward import base_forward
 from .head import head_forward, relay_forward, stacks_of
 from .reading import EVIDENCE
 from .reasons import OFF, model_reason
+from .recorded import STACKS
 from .rows import documents_in_rows
 
 _WRAPPERS = {"layers": base_forward, "feed-forward blocks": stack_forward, None: documents_in_rows}
@@ -37,13 +39,28 @@ def skip_padding(patcher: Patcher) -> None:
         reason = OFF if options.skip_padding is False else reason or outside
         done = f"runs its {skips} on real tokens only" + ("" if options.skip_padding else _ON_EVIDENCE)
         patcher.report("padding", base, reason is None, reason or done)
+        reason = reason or _graphs_reason(patcher, base)
+        patcher.report(
+            "graphs", base, reason is None, reason or "on cuda, replays its layers where the host is the limit"
+        )
         if is_causal(base.config) and not _is_half(patcher, base):
             reason = "split_documents is off" if options.split_documents is False else None
             reason = reason or (None if patcher.can_wrap(base) else REPLACED)
             patcher.report("documents", base, not reason, reason or "keeps those of a packed batch apart")
     patcher.report_absence("documents", "holds no causal model that takes position_ids")
+    patcher.report_absence("graphs", "holds no model whose layers run on a packed row")
     is_recurrent = any(_is_recurrent(it) for it in patcher.each(PreTrainedModel))
     patcher.report_absence("padding", _RECURRENT if is_recurrent else "holds no model that is verified to skip padding")
+
+
+def _graphs_reason(patcher: Patcher, base: Any) -> str | None:
+    """`graph_layers=False` also frees what was recorded."""
+    if patcher.options(base).graph_layers is False:
+        patcher.state(base).caches.pop(STACKS, None)
+        return "graph_layers is off"
+    if not family_of(base).token_wise:
+        return "its layers do not run on a packed row"
+    return None if graphs.some_device_may_replay() else "this machine has no device that replays graphs"
 
 
 def _text_stacks(patcher: Patcher) -> list[Any]:

@@ -17,6 +17,7 @@ from . import reasons
 from .packed import run_packed, watch_padded
 from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
+from .recorded import recorder_for
 
 
 @stored_as("base")
@@ -59,15 +60,21 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if not (is_padded := not batch.real.all()):
         state.counters.skipped("padding", reasons.NO_PADDING)
         mask = None
-    if is_padded or batch.repeats:
+    recorder = recorder_for(base, state, inputs, tokens, batch, foreign)
+    batch.is_recorded = recorder is not None
+    if is_padded or batch.repeats or recorder:
         if (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:
             batch.sides = sides_of(~batch.kept, batch.real)
             reason = reasons.reader_reason(base, state, inputs, batch, evidence) if batch.sides else None
         for path, is_offered in (("padding", is_padded), ("prefixes", batch.repeats)):
             if is_offered:
                 state.counters.took(path) if reason is None else count_miss(state, reason, inputs, path)
+        if reason is not None and batch.sides and recorder and reasons.may_keep_padding(base, state, batch):
+            batch.kept, batch.sides, reason = np.ones_like(batch.kept), {}, None
         if reason is None:
-            return run_packed(forward, base, inputs, batch, evidence)
+            return run_packed(forward, base, inputs, batch, evidence, recorder)
+        if recorder:
+            state.counters.skipped("graphs", reason)
     if batch.built_masks is not None or (family_of(base).positions == "real tokens" and not len(batch.starts)):
         outputs = forward(base, *args, **kwargs)
     else:

@@ -16,7 +16,9 @@ from ..calls import has_axes, parameters_of
 from ..state import Wrapper
 
 
-def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch, evidence: Evidence) -> Any:
+def run_packed(
+    forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch, evidence: Evidence, recorder: Any
+) -> Any:
     """`inputs` is consumed. A padded token that is kept is a query, and no key."""
     family, (rows, length) = family_of(base), batch.real.shape
     ids, given = inputs.get("input_ids"), inputs.get("position_ids")
@@ -30,15 +32,21 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
     firsts = np.arange(len(kept)) if batch.sources is None else np.unique(batch.sources)
     distinct = np.zeros(rows * length, bool)
     distinct[kept[firsts]] = True
-    index, count = with_riders(distinct, device, int(numbers.argmax()) if needs_last else None)
+    bounds = np.unique(np.searchsorted(kept, batch.bounds()))
+    size, whole, sequences = (
+        recorder.sizes(len(firsts), len(kept), len(bounds) - 1) if recorder else (None, 0, len(bounds))
+    )
+    index, count = with_riders(distinct, device, int(numbers.argmax()) if needs_last else None, size)
     riders = np.arange(len(index) - count)
-    bounds = np.append(np.searchsorted(kept, batch.bounds()), len(kept) + len(riders))  # Riders are a sequence apart.
-    is_key = np.append(batch.real.ravel()[kept], np.ones(len(riders), bool))
+    whole = whole or len(kept) + len(riders)
+    rider_bounds = np.linspace(len(kept), whole, sequences + 2 - len(bounds))[1:]  # They are sequences apart.
+    bounds = np.append(bounds, rider_bounds if recorder or len(riders) else []).astype(np.int32)
+    is_key = np.append(batch.real.ravel()[kept], np.ones(whole - len(kept), bool))
     table = on_device(np.stack([index, numbers[index]]).astype(np.int64), device)
     packing = Packing(table[0], rows, length, count)
     if batch.sources is not None:
         parts = (
-            np.append(np.searchsorted(firsts, batch.sources), count + riders),
+            np.append(np.searchsorted(firsts, batch.sources), np.resize(count + riders, whole - len(kept))),
             np.append(firsts, len(kept) + riders),
             kept,
         )
@@ -55,7 +63,9 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
     elif given is None and family.positions == "after the padding id":
         inputs["position_ids"] = _after_padding_id(base.config.pad_token_id, ids, table[1:2], packing)
     key_mask = None if is_key.all() else on_device(is_key[None], device)
-    inputs["attention_mask"] = batch.laid_out(inputs[name], key_mask, boundaries(bounds, device), longest=length)
+    inputs["attention_mask"] = batch.laid_out(
+        inputs[name], key_mask, boundaries(bounds, device, is_sorted=True), longest=length
+    )
     if batch.built_masks is not None and not all(map(_is_plain, batch.built_masks.values())):
         inputs["attention_mask"] = {kind: PaddedMask(mask, packing) for kind, mask in batch.built_masks.items()}
     cache = None
@@ -64,7 +74,8 @@ def run_packed(forward: Wrapper, base: Any, inputs: dict[str, Any], batch: Batch
         inputs.pop("past_key_values", None)
         cache = inputs[cache_name] = UnpackingCache(packing, base.config)
     as_tuple = inputs.get("return_dict", base.config.return_dict) is False
-    outputs = forward(base, **{**inputs, "return_dict": True})
+    inputs["return_dict"] = True
+    outputs = recorder(forward, base, inputs, cache_name, cache) if recorder else forward(base, **inputs)
     restore_outputs(outputs, packing, batch, evidence)
     if outputs.get("pooler_output") is not None:
         outputs["pooler_output"] = _pooled(base, outputs.last_hidden_state)

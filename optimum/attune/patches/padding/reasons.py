@@ -12,6 +12,7 @@ from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
 from ...families import family_of, feed_forward_blocks
 from ...families.heads import is_encoder
+from ...runtime import graphs
 from ...runtime.batch import Batch, has_holes
 from ...runtime.evidence import Evidence
 from ..attention.forward import STOCK
@@ -72,7 +73,22 @@ def idle_reason(base: Any, state: State, mask: Tensor) -> str | None:
         return OFF
     if torch.compiler.is_compiling():
         return STATIC
-    return None if state.options.skip_padding or _pays(base, state, mask, mask.numel() - 1) else _NO_GAIN
+    return (
+        None
+        if state.options.skip_padding or may_record(base, state, mask) or _pays(base, state, mask, mask.numel() - 1)
+        else _NO_GAIN
+    )
+
+
+def may_record(base: Any, state: State, tokens: Tensor) -> bool:
+    is_able = graphs.records_training(tokens.device) and not getattr(base, _compat.IS_REPLICA, False)
+    return is_able and state.options.graph_layers is not False and family_of(base).token_wise
+
+
+def may_keep_padding(base: Any, state: State, batch: Batch) -> bool:
+    """Whether a row that holds the padding too, as queries and no keys, gives stock's values there."""
+    sees_all = state.settings.get(STOCK, "eager") == "eager" or family_of(base).mixes_padding
+    return not (sees_all or batch.may_blind or batch.repeats or torch.is_grad_enabled())
 
 
 def _pays(base: Any, state: State, tokens: Tensor, skipped: int) -> bool:
@@ -87,11 +103,11 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
     skipped = kept.size - int(np.count_nonzero(kept)) + batch.repeats
     if wanted is False:
         return OFF
-    if np.count_nonzero(kept & ~real) > len(real) or not skipped or not real.any():
+    if np.count_nonzero(kept & ~real) > len(real) or not (skipped or batch.is_recorded) or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
     if not family_of(base).token_wise and (has_holes(real) or not real.any(1).all()):
         return "a row has padding between its tokens, or nothing else"
-    if not wanted and not _pays(base, state, tokens, skipped):
+    if not wanted and not batch.is_recorded and not _pays(base, state, tokens, skipped):
         return _NO_GAIN
     if not devices.skips_padding(tokens.device):
         return STATIC

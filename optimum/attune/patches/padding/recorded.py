@@ -1,0 +1,169 @@
+"""Replays a base model's pass over a packed row, where the host would take longer over it than the device."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _compat
+from ...backends.registry import requested_name, use_backend
+from ...runtime import graphs
+from ...runtime.batch import Batch
+from ...runtime.packing import CollectingCache
+from ...runtime.sharing import Sharing
+from ...runtime.stack_graphs import StackCall
+from ...runtime.stack_store import StackStore, Variant
+from ..calls import CONSTANTS
+from ..fingerprint import fingerprint, places_of
+from ..state import State, Wrapper
+from .packed import follows_last_position, is_checkpointed
+from .prefixes import is_random
+from .reasons import may_record
+
+STACKS = "stacks"
+# A layer's weights times the tokens, up to which an H100 is quicker than Python. Adapters add much Python, and no work.
+MOST_WORK, MOST_ADAPTED_WORK = 2**37, 2**40
+_COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+def recorder_for(
+    base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, foreign: str | None
+) -> "Recorder | None":
+    if not may_record(base, state, tokens):
+        state.caches.pop(STACKS, None)
+        if "graphs" in state.counters.awaited:
+            state.counters.missed("graphs", "its device or stream replays no graph")
+        return None
+    found = foreign or _call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
+    if isinstance(found, str):
+        (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
+        return None
+    return Recorder(state, *found)
+
+
+def _call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
+    fields = vars(base.config)
+    if any(inputs.get(it) or fields.get(it) for it in _COLLECTED) or base.config.output_attentions:
+        return "the call returns each layer's results"
+    if batch.built_masks is not None or follows_last_position(base.config):
+        return "its masks or its rotary frequencies are worked out on the host"
+    if _compat.top_saved_tensors_default_hooks(False) is not None or torch.is_anomaly_enabled():
+        return "a hook or anomaly detection must see what autograd saves"
+    for name, it in inputs.items():
+        if not isinstance(it, (Tensor, *CONSTANTS)) or (
+            name != "inputs_embeds" and getattr(it, "requires_grad", False)
+        ):
+            return f"the call has {name}"
+    return None
+
+
+def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Variant, list[Any], int] | str:
+    """The recordings of the model as it is now, its trained parameters, and the size of the call's row."""
+    store: StackStore = state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
+    facts: Any = batch.plans
+    if STACKS not in facts:
+        weights = [
+            it for module in base.modules() if not isinstance(module, nn.Embedding) for it in module.parameters(False)
+        ]
+        per_layer = sum(it.numel() for it in weights) // max(1, getattr(base.config, "num_hidden_layers", 1))
+        is_adapted = 0 < sum(it.numel() for it in weights if it.requires_grad) < sum(it.numel() for it in weights) / 10
+        facts[STACKS] = per_layer, is_adapted, is_random(base)
+    count = int(batch.kept.sum()) - batch.repeats
+    work, limit = facts[STACKS][0] * count, MOST_ADAPTED_WORK if facts[STACKS][1] else MOST_WORK
+    # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
+    if work > limit * (4 if any(it.lanes for it in store.variants) else 1) and not state.options.graph_layers:
+        return "the device has enough work to hide the host's"
+    if isinstance(current := fingerprint(base, tokens.device), str):
+        store.variants.clear()
+        return current
+    places = places_of(base)
+    if any(kind == "_parameters" for kind, _ in places.own):
+        return "it has parameters outside its modules"
+    is_on = torch.is_grad_enabled()
+    needs = (
+        [type(it := held.get(name)) is nn.Parameter and it.requires_grad for held, name in places.held] if is_on else []
+    )
+    variant = store.variant([current, is_on, needs])
+    if variant.reason is not None:
+        return variant.reason
+    trained = [it for it, is_needed in zip(places.held, needs, strict=False) if is_needed]
+    return variant, trained, 8 if work > MOST_WORK else 4
+
+
+class Recorder:
+    """For one call."""
+
+    def __init__(self, state: State, variant: Variant, places: list[Any], fineness: int) -> None:
+        self._state, self._variant, self._places, self._fineness = state, variant, places, fineness
+
+    def sizes(self, distinct: int, whole: int, sequences: int) -> tuple[int, int, int]:
+        """Each rounded up so that it recurs. There is at least one rider, and sequences enough to keep theirs short."""
+        tokens = graphs.rounded(max(distinct + 1, 64), self._fineness)
+        needed = tokens + whole - distinct
+        whole = tokens if needed == tokens else tokens * graphs.rounded(-(-2 * needed // tokens), 2) // 2
+        return tokens, whole, graphs.rounded(max(sequences, 16), 1) + 16
+
+    def __call__(self, forward: Wrapper, base: Any, inputs: dict[str, Any], cache_name: str, cache: Any) -> Any:
+        """As `forward(base, **inputs)`, whose mask is a `Batch` and whose cache is an `UnpackingCache` or None."""
+        batch: Batch = inputs["attention_mask"]
+        main = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+        tensors = {main: inputs[main]} | {name: it for name, it in inputs.items() if isinstance(it, Tensor)}
+        constants = {name: it for name, it in inputs.items() if isinstance(it, CONSTANTS)}
+        layout = {
+            "cu_seqlens": batch.cu_seqlens,
+            "key_mask": batch.key_mask,
+            **(batch.sharing._asdict() if batch.sharing else {}),
+        }
+        layout = {name: it for name, it in layout.items() if it is not None}
+        window = getattr(base.config, "sliding_window", None)
+        is_random_here = batch.plans[STACKS][2]  # type: ignore[index]
+        traits = batch.may_blind and batch.key_mask is not None, window if window and batch.longest <= window else 2**31
+        facts, backend = self._variant.facts, requested_name()
+        names, plans, redraws = (*tensors, *layout), batch.plans, is_random_here and is_checkpointed(base)
+        own_inputs, has_cache = list(tensors), cache is not None
+
+        def run(*given: Tensor) -> list[Tensor]:
+            named, twin = dict(zip(names, given, strict=True)), Batch()
+            twin.plans, twin.may_blind = plans, traits[0]
+            twin.sharing = Sharing(named["sources"], named["firsts"]) if "sources" in named else None
+            twin.laid_out(given[0], named.get("key_mask"), named["cu_seqlens"], traits[1])
+            own = {"attention_mask": twin, **({cache_name: CollectingCache()} if has_cache else {})}
+            with use_backend(backend), contextlib.nullcontext() if is_random_here else _without_random_state(base):
+                outputs = forward(base, **constants | {name: named[name] for name in own_inputs} | own)
+            if set(outputs) - {"last_hidden_state", "pooler_output", cache_name}:
+                raise ValueError("it returns more than its last hidden state")
+            facts["outputs"] = type(outputs), "pooler_output" in outputs
+            if has_cache:
+                facts["layers"] = own[cache_name].indices
+            return [outputs.last_hidden_state, *([own[cache_name].stacked()] if has_cache else [])]
+
+        given = [*tensors.values(), *layout.values()]
+        if any(it.device != given[0].device for it in given):
+            self._state.counters.missed("graphs", "its inputs lie on several devices")
+            return forward(base, **inputs)
+        table = None if main == "input_ids" else vars(base.get_input_embeddings())["_parameters"]
+        call = StackCall(run, given, [it for it in self._places if it[0] is not table], redraws)
+        kind: Hashable = names, tuple(constants.items()), traits, has_cache, given[0].requires_grad, given[0].dtype
+        found = self._variant.replay(call, kind, self._state.counters.counts, is_random_here)
+        if isinstance(found, str):
+            self._state.counters.missed("graphs", found)
+            return forward(base, **inputs)
+        self._state.counters.took("graphs")
+        if has_cache:
+            cache.fill(found[1], facts["layers"])
+        outputs, has_pooler = facts["outputs"]
+        return outputs(last_hidden_state=found[0], **({"pooler_output": found[0]} if has_pooler else {}))
+
+
+@contextlib.contextmanager
+def _without_random_state(base: Any) -> Iterator[None]:
+    """Checkpointing saves the generator's state, which older versions of torch refuse during a capture."""
+    with contextlib.ExitStack() as undo:
+        for fields in map(vars, base.modules() if is_checkpointed(base) else ()):
+            if (function := fields.get(_compat.CHECKPOINT)) is not None:
+                undo.callback(fields.__setitem__, _compat.CHECKPOINT, function)
+                fields[_compat.CHECKPOINT] = functools.partial(function, preserve_rng_state=False)
+        yield

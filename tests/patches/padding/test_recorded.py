@@ -1,0 +1,261 @@
+"""The layers' passes as graphs, against stock."""
+
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from optimum import attune
+from optimum.attune.patches.padding import recorded
+from optimum.attune.patches.state import state_of
+from optimum.attune.runtime import graphs, stack_store
+from tests.patches.decoding.simulated import counted_graphs
+from tests.patches.tiny import VOCABULARY, gradients, relative_error, stock_and_patched
+
+EARLY = stack_store.ORDINARY_CALLS
+
+
+@pytest.fixture(autouse=True)
+def counts(device):
+    with counted_graphs(device, trains=True) as counted:
+        yield counted
+
+
+def batch(model, seed, rows=3, length=20, common=0):
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
+    ids[:, :common] = ids[0, :common]
+    mask = torch.arange(length) < torch.randint(common + 2, length + 1, (rows, 1), generator=generator)
+    tensors = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    return {name: it.to(model.device) for name, it in tensors.items()}
+
+
+def pair(family, device, **fields):
+    return [it.train() for it in stock_and_patched(family, device, **fields)]
+
+
+def assert_steps_alike(models, loss_of, seeds=range(EARLY + 2)):
+    for seed in seeds:
+        theirs, ours = (loss_of(model, seed) for model in models)
+        assert relative_error(ours, theirs) < 1e-4
+        assert relative_error(gradients(models[1], ours), gradients(models[0], theirs)) < 1e-4
+
+
+def plain_loss(model, seed):
+    return model(**batch(model, seed)).loss
+
+
+def path(model):
+    return attune.stats(model).paths["graphs"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "bert", "modernbert"])
+def test_new_lengths_replay_one_recording(family, device, counts):
+    models = pair(family, device)
+    assert_steps_alike(models, plain_loss, range(EARLY + 3))
+    assert (path(models[1]).taken, counts.captures) == (3, 2)
+    assert attune.stats(models[1]).paths["attention"].taken == 2 * (EARLY + 3)
+
+
+def test_sizes_share_a_lane_and_a_larger_one_begins_anew(device, counts):
+    models, rows = pair("llama", device), [6, 6, 6, 2, 6, 14, 2, 14]
+    assert_steps_alike(models, lambda model, at: model(**batch(model, 0, rows[at])).loss, range(len(rows)))
+    (lane,) = state_of(models[1].model).caches[recorded.STACKS].variants[0].lanes
+    assert (len(lane.recordings), counts.captures, path(models[1]).taken) == (2, 8, 6)
+
+
+@pytest.mark.parametrize("kind", ["no mask", "shared prefixes", "documents", "left padding"])
+def test_other_batches(kind, device):
+    def loss_of(model, seed):
+        inputs = batch(model, seed, common=12 * (kind == "shared prefixes"))
+        if kind == "left padding":
+            inputs = {name: it.flip(1) for name, it in inputs.items()}
+        elif kind != "shared prefixes":
+            inputs = {"input_ids": inputs["input_ids"] + 1, "labels": inputs["input_ids"], "use_cache": False}
+        if kind == "documents":
+            inputs["position_ids"] = torch.arange(20, device=device)[None] % (7 + seed)
+        return model(**inputs).loss
+
+    models = pair("llama", device)
+    assert_steps_alike(models, loss_of)
+    assert path(models[1]).taken == 2
+    assert attune.stats(models[1]).paths["prefixes"].taken == 2 or kind != "shared prefixes"
+
+
+@pytest.mark.parametrize(("forwards", "replayed"), [(2, 6), (3, 7)])
+def test_several_forwards_before_one_backward(forwards, replayed, device):
+    models = pair("llama", device)
+    assert_steps_alike(models, lambda model, seed: sum(plain_loss(model, seed + 9 * it) for it in range(forwards)))
+    assert path(models[1]).taken == replayed
+
+
+def test_accumulation_evaluation_an_optimizer_and_kept_outputs(device):
+    results = []
+    for model in pair("llama", device):
+        optimizer, kept = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for step in range(4):
+            for part in range(2):
+                inputs = batch(model, 2 * step + part)
+                output = model.train()(**inputs)
+                with torch.no_grad():
+                    kept += [model.eval()(**batch(model, 50 + step)).loss]
+                model.train()
+                output.loss.backward()
+                kept += [
+                    output.loss,
+                    output.logits[inputs["attention_mask"] > 0],
+                    output.past_key_values.layers[1].keys[:, :, :2],
+                ]
+            kept.append(model.model.norm.weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(kept)
+    assert max(map(relative_error, results[1], results[0])) < 1e-4
+    assert path(model).taken == 2 * (8 - EARLY)
+
+
+@pytest.mark.parametrize("kind", ["twice", "cache"])
+def test_a_backward_pass_that_no_graph_has_runs_the_ordinary_path(kind, device):
+    def loss_of(model, seed):
+        output = model(**batch(model, seed))
+        if kind == "cache":
+            return output.loss + output.past_key_values.layers[0].keys[:, :, 0].square().sum()
+        output.loss.backward(retain_graph=True)
+        plain_loss(model, 77)  # It takes over the lane.
+        return output.loss
+
+    models = pair("llama", device)
+    assert_steps_alike(models, loss_of)
+    assert path(models[1]).taken >= 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_with_checkpointing_and_a_reference_pass(reentrant, device):
+    peft = pytest.importorskip("peft")
+    models = []
+    for model in pair("llama", device):
+        torch.manual_seed(1)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        models.append(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)))
+
+    def loss_of(model, seed):
+        loss = plain_loss(model, seed)
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(**batch(model, seed), use_cache=False).loss
+        return loss * reference
+
+    assert_steps_alike(models, loss_of)
+    assert path(models[1]).taken == 4
+
+
+@pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_dropout_is_drawn_anew_and_backward_uses_the_same(checkpoints, device):
+    _, model = pair("bert", device, hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.2)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    losses = [plain_loss(model, 0).item() for _ in range(EARLY + 2)]
+    assert len(set(losses)) == len(losses)
+    found = []
+    for runs_again in (False, True):
+        torch.manual_seed(5)
+        loss = plain_loss(model, 0)
+        torch.rand(3, device=device)
+        if runs_again:
+            loss.backward(retain_graph=True)
+        found.append(gradients(model, loss))
+    assert relative_error(*found) < 1e-4
+    assert path(model).taken == 4
+
+
+def test_autocast_follows_the_weights(device):
+    _, model = pair("llama", device)
+    attune.patch(ordinary := copy.deepcopy(model), graph_layers=False, skip_padding=True)
+    for seed in range(EARLY + 2):
+        found = []
+        for it in (model, ordinary):
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = it(**batch(it, seed), use_cache=False).loss
+            found.append(gradients(it, loss))
+            it.model.layers[0].mlp.up_proj.weight.data.neg_()
+        assert relative_error(*found) < 2e-2
+    assert path(model).taken == 2
+
+
+def test_hooks_on_parameters_run_once_a_step_and_an_edit_in_between_is_refused(device):
+    _, model = pair("llama", device)
+    calls, weight = [], model.model.layers[0].mlp.up_proj.weight
+    weight.register_hook(lambda _: calls.append("gradient"))
+    weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    for seed in range(EARLY + 2):
+        plain_loss(model, seed).backward()
+    assert (calls, path(model).taken) == (["gradient", "accumulated"] * (EARLY + 2), 2)
+    loss = plain_loss(model, 0)
+    with torch.no_grad():
+        weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("skips", [None, True])
+@torch.inference_mode()
+def test_an_encoders_inference(skips, device):
+    stock, model = (it.bert for it in stock_and_patched("bert", device))
+    attune.patch(model, skip_padding=skips)
+    for seed in range(EARLY + 2):
+        inputs = batch(model, seed)
+        is_read = (inputs.pop("labels") >= 0) | (not skips)
+        assert relative_error(model(**inputs)[0][is_read], stock(**inputs)[0][is_read]) < 1e-4
+    assert path(model).taken == 2
+
+
+EDITS = {
+    "attribute": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 2.0),
+    "data": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * 2),
+    "frozen": lambda model: model.model.layers[0].requires_grad_(False),
+    "hook": lambda model: model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_is_followed(edit, device):
+    models = pair("llama", device)
+    assert_steps_alike(models, plain_loss, range(EARLY + 1))
+    for model in models:
+        EDITS[edit](model)
+    assert_steps_alike(models, plain_loss, range(EARLY + 1))
+    assert path(models[1]).taken == (1 if edit == "hook" else 2)
+
+
+FAULTS = {
+    "could not be recorded": (graphs, "_record", mock.Mock(side_effect=torch.OutOfMemoryError)),
+    "does not give": (graphs, "_record", lambda *unused: lambda: None),
+    "too much of the device's memory": (stack_store, "_fits", lambda *unused: False),
+    "enough work": (recorded, "MOST_WORK", 1),
+}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_on_any_doubt_the_ordinary_path_runs(reason, device, monkeypatch):
+    monkeypatch.setattr(*FAULTS[reason])
+    models = pair("llama", device)
+    assert_steps_alike(models, plain_loss)
+    assert path(models[1]).taken == 0
+    assert any(reason in it for it in path(models[1]).not_taken)
+
+
+@pytest.mark.parametrize("way", ["switch", "del"])
+def test_the_memory_is_freed_at_once(way, device):
+    _, model = pair("llama", device)
+    for seed in range(EARLY + 1):
+        plain_loss(model, seed).backward()
+    lane = weakref.ref(state_of(model.model).caches[recorded.STACKS].variants[0].lanes[0])
+    gc.collect()
+    gc.disable()
+    try:
+        model = attune.patch(model, graph_layers=False) and model if way == "switch" else None
+        assert lane() is None
+    finally:
+        gc.enable()
