@@ -2,12 +2,36 @@
 
 import torch
 
-from . import attention, decode, families, models, recurrence_steps, recurrences, rwkv_step, scale, trainers, watch
+from . import (
+    attention,
+    decode,
+    families,
+    generation,
+    models,
+    recurrence_steps,
+    recurrences,
+    rwkv_step,
+    scale,
+    trainers,
+    watch,
+)
 from .base import Case
 
 
 def cases_for(device: torch.device) -> dict[str, Case]:
     """Every case that runs on `device`, by name."""
-    modules = (attention, decode, recurrences, recurrence_steps, models, families, trainers, rwkv_step, scale, watch)
+    modules = (
+        attention,
+        decode,
+        recurrences,
+        recurrence_steps,
+        models,
+        families,
+        generation,
+        trainers,
+        rwkv_step,
+        scale,
+        watch,
+    )
     cases = [case for module in modules for case in module.CASES]
     return {case.name: case for case in cases if case.device_type in (None, device.type)}

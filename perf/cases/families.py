@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import model_peers as ways
 from .base import MODEL_ROUNDS, Call, Case, Rival, require_close
-from .models import TOLERANCE
+from .models import COMPILED, TOLERANCE
 
 _MASKED_SHARE = 0.15
 
@@ -24,15 +24,22 @@ class Shape(NamedTuple):
     is_masked: bool = False
 
 
-def _sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, vocabulary: int) -> dict[str, int]:
+def sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, vocabulary: int) -> dict[str, int]:
     names = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
     return dict(zip(names.split(), (layers, hidden, mlp, heads, key_heads, vocabulary), strict=True))
 
 
-_QWEN3_MOE = _sizes(4, 2048, 6144, 32, 4, 151_936) | {"head_dim": 128, "norm_topk_prob": True}
+_QWEN3_MOE = sizes(4, 2048, 6144, 32, 4, 151_936) | {"head_dim": 128, "norm_topk_prob": True}
+_TIED = {"tie_word_embeddings": True}
+_MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
+HOST_BOUND = ("SmolLM2-135M", "Qwen3-0.6B", "BERT-base")
+ORDINARY = "patched, no graphs"
+WARM_UPS = 16  # Most sizes of the packed row have come up by then, and have been recorded.
 SHAPES = {
-    "OLMo-2-1B": Shape("olmo2", 8, 1024, _sizes(16, 2048, 8192, 16, 16, 100_352)),
-    "SmolLM3-3B, 12 layers": Shape("smollm3", 8, 1024, _sizes(12, 2048, 11_008, 16, 4, 128_256)),
+    "SmolLM2-135M": Shape("llama", 8, 512, sizes(30, 576, 1536, 9, 3, 49_152) | _TIED),
+    "Qwen3-0.6B": Shape("qwen3", 8, 1024, sizes(28, 1024, 3072, 16, 8, 151_936) | _TIED),
+    "OLMo-2-1B": Shape("olmo2", 8, 1024, sizes(16, 2048, 8192, 16, 16, 100_352)),
+    "SmolLM3-3B, 12 layers": Shape("smollm3", 8, 1024, sizes(12, 2048, 11_008, 16, 4, 128_256)),
     "Qwen3-30B-A3B, 4 layers": Shape("qwen3_moe", 8, 1024, _QWEN3_MOE),
     "BERT-base": Shape("bert", 32, 512, {}, is_masked=True),
     "RoBERTa-base": Shape("roberta", 32, 512, {"vocab_size": 50_265, "max_position_embeddings": 514}, is_masked=True),
@@ -91,8 +98,41 @@ def padded_step(shape: Shape, device: torch.device) -> dict[str, Rival]:
         "patched": partial(ways.patched, stock, step()),
         "patched, fused loss": partial(ways.patched, stock, step(), fuse_loss=True),
     }
-    if not shape.is_masked:
+    if any(shape is SHAPES[it] for it in HOST_BOUND):
+        everyone[ORDINARY] = partial(ways.patched, stock, step(), fuse_loss=True, graph_layers=False)
+        everyone[COMPILED] = partial(ways.compiled_and_replayed, stock, step(), step())
+    elif not shape.is_masked:
         everyone["Liger"] = partial(ways.liger, stock, step())
+    return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in everyone.items()}
+
+
+def embedding(shape: Shape, device: torch.device) -> dict[str, Rival]:
+    """The mean of an encoder's output over each row's real tokens, as a sentence's vector."""
+    stock = _model(shape, device).base_model.eval()
+    batches = [
+        {name: it[name] for name in ("input_ids", "attention_mask")}
+        for it in itertools.islice(_batches(shape, stock.config, device), 64)
+    ]
+
+    @torch.inference_mode()
+    def vectors(batches: Iterator[dict[str, Any]], model: Any) -> list[Tensor]:
+        hidden = model(**(batch := next(batches))).last_hidden_state
+        mask = batch["attention_mask"][..., None]
+        return [(hidden * mask).sum(1) / mask.sum(1)]
+
+    def step() -> ways.Step:
+        return partial(vectors, itertools.cycle(batches))
+
+    def verify(results: list[Tensor]) -> dict[str, Any]:
+        return require_close(results, step()(stock), TOLERANCE[stock.dtype] / 4)
+
+    everyone: dict[str, Callable[[], Call]] = {
+        "stock": lambda: partial(step(), stock),
+        "patched": partial(ways.patched, stock, step()),
+        "patched, skip_padding": partial(ways.patched, stock, step(), skip_padding=True),
+        ORDINARY: partial(ways.patched, stock, step(), skip_padding=True, graph_layers=False),
+        COMPILED: partial(ways.compiled_and_replayed, stock, step(), step()),
+    }
     return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in everyone.items()}
 
 
@@ -120,13 +160,19 @@ def expert_layer(tokens: int, device: torch.device) -> dict[str, Rival]:
     }
 
 
-_case = partial(Case, "model", device_type="cuda", timing={"seconds": 3.0, "min_rounds": MODEL_ROUNDS})
+_TIMING = {"seconds": 3.0, "min_rounds": MODEL_ROUNDS, "warm_ups": WARM_UPS}
+_case = partial(Case, "model", device_type="cuda", timing=_TIMING)
 CASES = tuple(
     itertools.chain(
         (
             _case(f"padded step {name} B{shape.batch} T{shape.length}", rivals=partial(padded_step, shape))
             for name, shape in SHAPES.items()
         ),
+        [
+            _case(
+                "embedding all-MiniLM-L6-v2 B32 T256", rivals=partial(embedding, Shape("bert", 32, 256, _MINILM, True))
+            )
+        ],
         [_case("expert layer Qwen3-30B-A3B T8192", rivals=partial(expert_layer, 8192), gated=("patched",))],
     )
 )

@@ -40,6 +40,20 @@ def compiled(stock: Any, step: Step) -> Call:
     return partial(step, model)
 
 
+def compiled_and_replayed(stock: Any, step: Step, warm_up: Step) -> Call:
+    """With CUDA graphs, which a batch of one padded shape allows. They are recorded in the first three calls."""
+    model = twin(stock)
+    model.compile(dynamic=False, mode="reduce-overhead")
+
+    def call(step: Step = step) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return step(model)
+
+    for _ in range(3):
+        call(warm_up)
+    return call
+
+
 def compiled_generation(stock: Any, step: Callable[..., Tensor], length: int) -> Call:
     """Given a static cache, transformers compiles its decoding step. Keeping one cache keeps the CUDA graph valid."""
     from transformers import StaticCache

@@ -117,10 +117,11 @@ def optimizer_step(kind: str, lora: bool, bits: int | None, size: Size, device: 
             if norms != len(first[0]):
                 raise Disagreement(f"it trains {norms} tensors, not {len(first[0])}")
             return {"memory": "that of another process is not measured"}
-        return require_close([torch.stack(norms)], [torch.stack(first[0])], 0.1)
+        # GRPO's rivals draw other completions.
+        return require_close([torch.stack(norms)], [torch.stack(first[0])], 0.3 if kind == "GRPO" else 0.1)
 
     ways: dict[str, Callable[[], Call]] = {"stock": lambda: trl_runs.Steps(make()), "patched": partial(_patched, make)}
-    if kind != "Reward":  # Liger fails there.
+    if kind in ("SFT", "DPO"):  # Liger fails under Reward, and is slower than stock under GRPO.
         ways["Liger"] = partial(_liger, make)
     if kind == "DPO" and lora:
         ways["Unsloth"] = partial(_unsloth, size, device)
@@ -134,14 +135,24 @@ _STEPS = {
     "DPO": ("DPO", False, None),
     "DPO, LoRA": ("DPO", True, None),
     "Reward": ("Reward", False, None),
+    "GRPO": ("GRPO", False, None),
+    "GRPO, LoRA": ("GRPO", True, None),
 }
+
+
+def _timing(kind: str, lora: bool, bits: int | None) -> dict[str, int]:
+    """Steps with LoRA are replayed, and each new size of batch is recorded first."""
+    rounds, warm_ups = (4, 2) if kind == "GRPO" else (12, 24 if lora else 0)
+    return {"min_rounds": rounds, "max_rounds": rounds, "warm_ups": warm_ups}
+
+
 CASES = tuple(
     Case(
         "model",
         f"trainer {name} Llama-{LARGE.layers}x{LARGE.hidden} B{trl_runs.BATCH}",
         "cuda",
         partial(optimizer_step, *step, LARGE),
-        timing={"min_rounds": 12, "max_rounds": 12},
+        timing=_timing(*step),
     )
     for name, step in _STEPS.items()
 )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 BATCH, STEPS = 8, 64
+COMPLETION = 128  # tokens, in GRPO
 RANK = 16
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _WORDS = 30_000
@@ -36,9 +37,14 @@ def dataset(kind: str, length: int) -> Any:
         return "".join(f" w{it}" for it in chooser.choices(range(2, _WORDS), k=chooser.randint(most // 8, most - 1)))
 
     fields = {"text": length} if kind == "SFT" else dict.fromkeys(("prompt", "chosen", "rejected"), length // 2)
+    fields = {"prompt": length // 2} if kind == "GRPO" else fields
     return datasets.Dataset.from_list(
         [{name: text(most) for name, most in fields.items()} for _ in range(BATCH * STEPS)]
     )
+
+
+def parity(completion_ids: list[list[int]], **unused: Any) -> list[float]:
+    return [sum(it % 2 for it in ids) / len(ids) for ids in completion_ids]
 
 
 def trainer(kind: str, model: Any, length: int, lora: bool, settings: dict[str, Any], **others: Any) -> Any:
@@ -46,6 +52,9 @@ def trainer(kind: str, model: Any, length: int, lora: bool, settings: dict[str, 
     import trl
 
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": model.device.type == "cpu"}
+    if kind == "GRPO":  # A step has 8 prompts with 8 completions each.
+        settings = settings | {"gradient_accumulation_steps": 8, "max_completion_length": COMPLETION}
+        others["reward_funcs"] = parity
     config = getattr(trl, f"{kind}Config")(
         tempfile.gettempdir(), per_device_train_batch_size=BATCH, max_steps=STEPS, **quiet, **settings
     )

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from importlib.metadata import entry_points
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -28,6 +28,7 @@ _BUILT_IN = (TritonBackend(), SdpaBackend(), CpuBackend(), HpuBackend(), Portabl
 _backends: dict[str, Backend] = {backend.name: backend for backend in _BUILT_IN}
 _Fields = tuple[str, torch.device, torch.dtype, int, int]  # those of `Call` before its features
 _choices: dict[tuple[_Fields, tuple[str, ...], str | None], str] = {}
+repeats: dict[object, Any] = {}  # What a backend has prepared for a call that an operation expects again.
 _entry_points_loaded = False
 _loading = threading.RLock()
 
@@ -76,6 +77,7 @@ def register_backend(backend: Backend | type[Backend], *, replace: bool = False)
         raise ValueError(f"a backend named {name!r} is already registered; pass replace=True to replace it")
     _backends[name] = backend
     _choices.clear()
+    repeats.clear()
 
 
 def all_backends() -> dict[str, Backend]:

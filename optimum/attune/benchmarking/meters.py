@@ -46,6 +46,15 @@ class Meter:
         self.synchronize()
         return module.max_memory_allocated(self.device) - before
 
+    def growth(self, call: Callable[[], object]) -> int:
+        """Run `call` once. How many more bytes the allocator cannot hand back after it, as a graph's."""
+        reserved = getattr(self._module, "memory_reserved", None) if self.device.type == "cuda" else None
+        self.release_memory()
+        before = reserved(self.device) if reserved else 0
+        call()
+        self.release_memory()
+        return max(0, reserved(self.device) - before) if reserved else 0
+
     def release_memory(self) -> None:
         """Collect garbage, and hand back the memory that the allocator keeps for reuse."""
         gc.collect()

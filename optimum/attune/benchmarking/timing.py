@@ -38,6 +38,7 @@ def time_rivals(
     max_rounds: int = 40,
     sample_seconds: float = 0.02,
     memory: bool = True,
+    warm_ups: int = 0,
     inspect: Callable[[str, Any], object] | None = None,
     progress: Callable[[int, int], object] | None = None,
     on_error: Callable[[str, Exception], object] | None = None,
@@ -50,6 +51,7 @@ def time_rivals(
         seconds: Roughly how long the rounds take in all, within `min_rounds` and `max_rounds`.
         sample_seconds: Quicker calls are repeated back to back to fill a sample, as often for every rival.
         memory: Whether to measure peak memory.
+        warm_ups: Further calls after the first. What a rival comes to hold during them counts towards its memory.
         inspect: Given each rival's name and first result, off the clock. It raises to reject the rival.
         progress: Called with the rounds done and their total, before the first round and after each.
         on_error: Given the name and error of a rival that raises, which is then left out. By default the error rises.
@@ -73,9 +75,10 @@ def time_rivals(
     for name, call in rivals.items():
         with dropped_on_error(name):
             timings[name] = _first_call(meter, name, call, inspect)
+            held = meter.growth(lambda call=call: [call() is None for _ in range(warm_ups)]) if warm_ups else 0  # type: ignore[misc]
             start = time.perf_counter()
-            if memory:
-                timings[name].peak_memory = meter.peak_memory(call)
+            if memory and (peak := meter.peak_memory(call)) is not None:
+                timings[name].peak_memory = peak + held
             spent = time.perf_counter() - start
             # A long call is not repeated just to learn that it is long.
             warm.append(spent if spent > 10 * sample_seconds else max(meter.elapsed(call), 1e-9))

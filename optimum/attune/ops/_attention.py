@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..backends import devices, registry
 from ..backends.base import SHORT_QUERY, Operation
 from ..backends.kernels.masks import visible_keys
-from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
+from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed, is_unobserved
 from ._packing import checked_cu_seqlens
 
 ROUND_LENGTH = 128
 LARGE = 2**24
+_MOST_REPEATS = 16
 
 
 def attention(
@@ -58,6 +60,12 @@ def attention(
     Returns:
         `[B, Tq, H, Dv]`, in the dtype of `q`.
     """
+    is_plain = key_mask is None and cu_seqlens is None and window is None and softcap is None and sinks is None
+    if is_plain and bias is None and (call := _decoding_call(q, k, v, causal, scale, dropout, backend)) is not None:
+        if (repeat := registry.repeats.get(call)) is not None and (out := repeat(q, k, v)) is not None:
+            return out
+    else:
+        call = None
     check_tensor("q", q, FLOAT_DTYPES)
     device = q.device
     check_tensor("k", k, FLOAT_DTYPES, device)
@@ -69,7 +77,30 @@ def attention(
             return _attention(
                 q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend
             )
-    return _attention(q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend)
+    return _attention(
+        q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend, call
+    )
+
+
+def _decoding_call(q: Any, k: Any, v: Any, causal: object, scale: object, dropout: object, backend: Any) -> object:
+    """All that checks and choices see of a call on one query. The next layer's is the same, and skips them."""
+    if (
+        torch.compiler.is_compiling()
+        or not (type(q) is type(k) is type(v) is Tensor and q.is_cuda)
+        or type(dropout) is not float
+        or dropout
+    ):
+        return None
+    if q.requires_grad or k.requires_grad or v.requires_grad or not is_unobserved():
+        return None
+    try:
+        shape = q.shape
+        layout = shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype
+    except RuntimeError:  # A nested or sparse tensor, which the checks will name.
+        return None
+    if shape[1:2] != (1,) or type(causal) is not bool or not (scale is None or type(scale) is float):
+        return None
+    return layout, q.get_device(), k.get_device(), v.get_device(), scale, registry.requested_name(backend)
 
 
 def _attention(
@@ -86,6 +117,7 @@ def _attention(
     bias: Tensor | None,
     dropout: float,
     backend: str | None,
+    repeated: object = None,
 ) -> Tensor:
     batch, q_len, k_len, heads, kv_heads, head_dim, value_dim = _checked_sizes(q, k, v)
     device = q.device
@@ -149,7 +181,7 @@ def _attention(
     chosen = registry.select(("attention", device, q.dtype, head_dim, value_dim), features, backend)
     if batch == 0 or q_len == 0 or k_len == 0:
         chosen = registry.REFERENCE  # Nothing to compute, but the zeros must stay in the autograd graph.
-    return chosen.attention(  # type: ignore[attr-defined]
+    out = chosen.attention(  # type: ignore[attr-defined]
         q,
         k,
         v,
@@ -163,6 +195,11 @@ def _attention(
         bias=bias,
         dropout=dropout,
     )
+    if repeated is not None and hasattr(chosen, "repeat_of_attention"):
+        if len(registry.repeats) >= _MOST_REPEATS:
+            registry.repeats.clear()
+        registry.repeats[repeated] = chosen.repeat_of_attention(q, k, v, scale)
+    return out
 
 
 def _checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:

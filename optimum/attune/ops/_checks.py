@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_any_autocast_enabled
+from .._compat import get_tracing_state, is_any_autocast_enabled, len_torch_dispatch_stack
 from .._compat import is_transformed as is_transformed
 
 MAX_LENGTH = 2**30
@@ -36,6 +36,11 @@ def finite_float(name: str, value: Any) -> float:
     if not -_LARGEST <= value <= _LARGEST:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return torch.sym_float(value)
+
+
+def is_unobserved() -> bool:
+    """Whether no autocast, mode, tracer or transform has a say in the call."""
+    return not (is_any_autocast_enabled() or len_torch_dispatch_stack() or get_tracing_state() or is_transformed())
 
 
 def autocast_is_on(device_type: str) -> bool:

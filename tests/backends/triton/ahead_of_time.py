@@ -4,6 +4,7 @@ Usage: python -m tests.backends.triton.ahead_of_time CAPABILITY CASES_AS_JSON
 """
 
 import contextlib
+import functools
 import importlib
 import json
 import subprocess
@@ -15,11 +16,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from optimum.attune.backends.base import Logits
+from optimum.attune.backends.base import Logits, RotaryStyle, Sampling
 from optimum.attune.backends.kernels.attention import AttentionProblem
 from optimum.attune.backends.kernels.recurrence import Recurrence
 from optimum.attune.backends.triton import launching
 from optimum.attune.backends.triton.attention import launchers, plans
+from optimum.attune.backends.triton.decoding import attention, projection, sampling
 from optimum.attune.backends.triton.experts import products, rows
 from optimum.attune.backends.triton.launching import Card
 from optimum.attune.backends.triton.layers import glu, norm, rotary
@@ -156,7 +158,24 @@ def compile_experts(capability, experts, width, inner, tokens=3, dtype="float16"
     return kernels
 
 
+def compile_decoding(capability, rows, hidden=2048, dim=64, dtype="bfloat16"):
+    """A Llama's layer, LayerNorm with biases, a long cache, and sampling."""
+    zeros = functools.partial(torch.zeros, dtype=getattr(torch, dtype))
+    x, weight, keys = zeros(rows, 1, hidden), zeros(512, hidden), zeros(rows, 2, 1024, dim)
+    with compiling(capability) as kernels:
+        projection.project(x, [weight] * 3, [None] * 3, projection.Norm(weight[0], None, 1e-5, "rms"))
+        projection.project(x, [weight] * 2, [weight[0]] * 2, projection.Norm(*weight[:2], 1e-5, "layer"), "silu")
+        projection.project(x, [weight], [None], residual=zeros(rows, 1, 512))
+        new, table = (zeros(rows, it, 1, dim) for it in (8, 2, 2)), zeros(rows, 1, dim)
+        options = {"scale": 0.1, "softcap": 5.0, "style": RotaryStyle()}
+        attention.attend(*new, keys, keys, torch.zeros(rows, dtype=torch.long), table, table, **options)
+        sampling.sample(zeros(rows, 128_256), Sampling(top_k=5))
+    return kernels
+
+
 def _compiler_for(case):
+    if "rows" in case:
+        return compile_decoding
     if "experts" in case:
         return compile_experts
     return compile_recurrence if "operation" in case else compile_layers if "activation" in case else compile_attention

@@ -106,6 +106,15 @@ def test_recurrences_compile_and_fit(capability):
         _assert_sound(capability, case, kernels)
 
 
+@only_with_all
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
+def test_decoding_kernels_compile_and_fit(capability):
+    cases = [{"rows": 1}, {"rows": 4, "hidden": 4096, "dim": 256}, {"rows": 4, "dim": 256, "dtype": "float32"}]
+    for case, kernels in zip(cases, _in_a_compiling_process(capability, cases), strict=True):
+        assert len(kernels) == 6
+        _assert_sound(capability, case, kernels)
+
+
 def test_layer_kernels_compile_once_for_all_lengths():
     llama = {"width": 2048, "heads": (32, 8), "dim": 64, "turned": 64, "activation": "silu"}
     other = {"width": 96, "heads": (3, 1), "dim": 128, "turned": 96, "activation": "gelu_tanh", "joined": True}

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from optimum.attune import ops
+from optimum.attune.ops import _attention
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +31,20 @@ def test_backward_can_be_the_first_work_of_autograds_thread():
         "assert torch.autograd.grad(out, q, out)[0].isfinite().all()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "TRITON_INTERPRET": "0"})
+
+
+@pytest.mark.parametrize("keys", [70, 5000])
+def test_a_repeated_decoding_call_takes_the_short_way_to_the_same_result(keys, monkeypatch):
+    layers = [[torch.randn(2, 4, it, 64, device="cuda").transpose(1, 2) for it in (1, keys, keys)] for _ in range(2)]
+    layers.append(
+        [torch.randn(it.numel() + 1, device="cuda")[1:].as_strided(it.shape, it.stride()) for it in layers[0]]
+    )
+    monkeypatch.setattr(_attention, "_attention", checked := mock.Mock(wraps=_attention._attention))
+    found = [ops.attention(*it, backend="triton") for it in layers]
+    assert checked.call_count == 2  # The last layer's tensors are not aligned.
+    for out, tensors in zip(found, layers, strict=True):
+        assert out.is_contiguous()
+        torch.testing.assert_close(out, ops.attention(*tensors, backend="reference"), rtol=1e-4, atol=1e-5)
 
 
 def test_new_lengths_and_scales_compile_nothing(monkeypatch):

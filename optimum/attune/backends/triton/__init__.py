@@ -8,9 +8,10 @@ from packaging.version import Version
 from torch import Tensor
 
 from ..base import Backend, Call
-from ..kernels.attention import attention_method, with_positive_scale
+from ..kernels.attention import AttentionProblem, attention_method, with_positive_scale
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
+from ..kernels.table import kernels_of
 from .decoding import TritonDecoding
 from .experts import TritonExperts
 from .layers.chain import Chains
@@ -50,6 +51,11 @@ class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonL
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         q, options["scale"] = with_positive_scale(q, options["scale"])
         return self._attention(q, k, v, **options)
+
+    def repeat_of_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
+        problem = AttentionProblem(q, k, v, None, None, None, None, None, False, scale, None, None, 0.0)
+        is_plain = q.is_cuda and with_positive_scale(q, scale)[0] is q
+        return kernels_of(self.name, "attention").repeat_of(problem) if is_plain else None
 
 
 def _interpreting() -> bool:

@@ -3,6 +3,8 @@
 It runs on every call and small calls wait for it, so it reads each shape once and builds only tuples.
 """
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...base import SHORT_QUERY
 from ...kernels.attention import AttentionProblem, row_shift_gradient
 from ..launching import tf32_allowed
-from .plans import Plan, plan_for
+from .plans import Plan, Step, plan_for
 from .spec import Spec
 
 MAX_SPLITS = 64
@@ -107,36 +109,77 @@ class _Call:
         return rows // block + self.sequences if self.sequences else -(-rows // block)
 
 
+def _forward_launch(call: _Call, problem: AttentionProblem) -> tuple[Step, int, int, int, int]:
+    """The kernel, its programs, the splits of the keys, the blocks of a lane, and the lanes that interleave."""
+    plan, batch, q_len = call.plan, call.batch, call.q_len
+    if q_len > SHORT_QUERY or call.sequences:
+        spec = plan.forward.spec
+        blocks = call.blocks(q_len, spec.block_m)
+        return plan.forward, batch * call.heads * blocks, 1, blocks, call.kv_section * spec.group
+    spec = plan.decode.spec
+    blocks = call.blocks(q_len * spec.group, spec.block_m)
+    programs = batch * call.kv_heads * blocks
+    keys_seen = min(call.k_len, problem.window or call.k_len)
+    wanted = plan.card.multiprocessors // programs if keys_seen >= MIN_KEYS_TO_SPLIT else 1
+    return (
+        plan.decode,
+        programs,
+        max(1, min(wanted, keys_seen // MIN_KEYS_PER_SPLIT, MAX_SPLITS)),
+        blocks,
+        call.kv_section,
+    )
+
+
 def forward(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
     call = _Call(problem)
-    plan, batch, q_len, heads = call.plan, call.batch, call.q_len, call.heads
-    decode = q_len <= SHORT_QUERY and not call.sequences
-    spec, launch = plan.decode if decode else plan.forward
+    (spec, launch), programs, splits, blocks, section = _forward_launch(call, problem)
+    batch, q_len, heads = call.batch, call.q_len, call.heads
     out = call.q.new_empty((batch, q_len, heads, spec.value_dim))
     lse = call.q.new_empty((batch, heads, q_len), dtype=torch.float32)
-
-    if decode:
-        blocks, section = call.blocks(q_len * spec.group, spec.block_m), call.kv_section
-        programs = batch * call.kv_heads * blocks
-        keys_seen = min(call.k_len, problem.window or call.k_len)
-        wanted = plan.card.multiprocessors // programs if keys_seen >= MIN_KEYS_TO_SPLIT else 1
-        splits = max(1, min(wanted, keys_seen // MIN_KEYS_PER_SPLIT, MAX_SPLITS))
-        # Unsplit, nothing is written to `partials`; a float32 pointer keeps it the same compiled kernel.
-        partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1 + spec.bias)) if splits > 1 else lse
-    else:
-        blocks, section = call.blocks(q_len, spec.block_m), call.kv_section * spec.group
-        programs, splits, partials = batch * heads * blocks, 1, None
+    partials = lse if spec.decode else None  # Unsplit, it is not written; a pointer keeps it the same compiled kernel.
+    if splits > 1:
+        partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1 + spec.bias))
     launch(
         programs, splits, *call.leading_arguments, *_ABSENT, *_descriptors(spec, spec.block_n, call.k, call.v),
         None if problem.sinks is None else problem.sinks.contiguous(),
         out, lse, partials, None, None, blocks, section, splits, spec,
     )  # fmt: skip
     if splits > 1:
-        plan.merge_splits(
+        call.plan.merge_splits(
             batch * heads * q_len, 1, partials, out, lse, heads, q_len, splits,
             spec.value_dim, spec.block_dv, MAX_SPLITS, spec.bias,
         )  # fmt: skip
     return out, lse
+
+
+def repeat_of(problem: AttentionProblem) -> Callable[[Tensor, Tensor, Tensor], Tensor | None] | None:
+    """For a decoding call with no tensor but q, k and v, which has just run: the same on others of their layout."""
+    call = _Call(problem)
+    (spec, launch), programs, splits, blocks, section = _forward_launch(call, problem)
+    if spec.tma or not spec.decode or any(map(operator.is_not, (call.q, call.k, call.v), problem[:3])):
+        return None
+    rows, merge, leading = call.batch * call.heads * call.q_len, call.plan.merge_splits, call.leading_arguments
+    q_strides, k_strides, middle = leading[1:4], leading[5:8], (*leading[9:], *_ABSENT, None, None, None)
+    last = None, None, blocks, section, splits, spec
+    merging = call.heads, call.q_len, splits, spec.value_dim, spec.block_dv, MAX_SPLITS, spec.bias
+    lse_bytes = -(-rows // 4) * 16
+    # Room is made in the likeness of these, which is the quickest way. Expanded, they take none themselves.
+    like_out = call.q.new_empty(1).expand(call.batch, call.q_len, call.heads, spec.value_dim)
+    like_scratch = call.q.new_empty(1, dtype=torch.uint8).expand(lse_bytes + 4 * rows * splits * (spec.value_dim + 1))
+
+    def repeat(q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (at_q | at_k | at_v) % 16:
+            return None
+        out, scratch = torch.empty_like(like_out), torch.empty_like(like_scratch)
+        at_out, at_lse = out.data_ptr(), scratch.data_ptr()
+        at_partials = at_lse + lse_bytes
+        launch(programs, splits, at_q, *q_strides, at_k, *k_strides, at_v, *middle, at_out, at_lse, at_partials, *last)
+        if splits > 1:
+            merge(rows, 1, at_partials, at_out, at_lse, *merging)
+        return out
+
+    return repeat
 
 
 def backward(

@@ -28,7 +28,7 @@ class Norm(NamedTuple):
 
 class Spec(NamedTuple):
     inner: int
-    inner_block: int  # covers it
+    chunk: int  # of a row, which its statistics read at once
     first: int  # the results' widths, side by side
     second: int
     third: int
@@ -49,11 +49,14 @@ class Spec(NamedTuple):
 @triton.jit
 def _statistics(X, rows, row_count, eps, SPEC: tl.constexpr):
     """Each row's mean, or zero, and the inverse of its deviation: [rows, 1]."""
-    CHUNK: tl.constexpr = min(SPEC.inner_block, 16384 // SPEC.rows)
-    mean = tl.zeros([SPEC.rows + 0, 1], tl.float32)
+    INNER: tl.constexpr = SPEC.inner
+    CHUNK: tl.constexpr = SPEC.chunk
+    FIRST_PASS: tl.constexpr = 0 if SPEC.norm == "layer" else 1
+    ROWS: tl.constexpr = SPEC.rows
+    mean = tl.zeros([ROWS, 1], tl.float32)
     squares = mean
-    for is_second in tl.static_range(0 if SPEC.norm == "layer" else 1, 2):
-        for start in tl.static_range(0, SPEC.inner, CHUNK):
+    for is_second in tl.static_range(FIRST_PASS, 2):
+        for start in tl.static_range(0, INNER, CHUNK):
             steps = start + tl.arange(0, CHUNK)[None, :]
             inside = (rows < row_count) & (steps < SPEC.inner)
             x = tl.load(X + rows * SPEC.inner + steps, mask=inside, other=0.0).to(tl.float32)
@@ -101,6 +104,7 @@ def project_kernel(
     ROWS: tl.constexpr = SPEC.rows
     COLUMNS: tl.constexpr = SPEC.columns
     DEPTH: tl.constexpr = SPEC.depth
+    INNER: tl.constexpr = SPEC.inner
     FIRST_TILES: tl.constexpr = (SPEC.first + COLUMNS - 1) // COLUMNS
     SECOND_TILES: tl.constexpr = (SPEC.second + COLUMNS - 1) // COLUMNS
     tile, weight, bias = tl.program_id(0), FIRST, p_first_bias
@@ -129,7 +133,7 @@ def project_kernel(
     if ROWS == 1:
         x = _inputs(X, NORM, NORM_BIAS, rows, row_count, steps, mean, inverse, SPEC).to(tl.float32)
         total, up = gates.to(tl.float32) * x, ups.to(tl.float32) * x
-        for start in tl.static_range(DEPTH, SPEC.inner, DEPTH):
+        for start in tl.static_range(DEPTH, INNER, DEPTH):
             x = _inputs(X, NORM, NORM_BIAS, rows, row_count, start + steps, mean, inverse, SPEC).to(tl.float32)
             total += _weights(weight + starts, is_outer, start + steps, SPEC).to(tl.float32) * x
             if SPEC.gated:
@@ -175,7 +179,7 @@ def _spec(
 ) -> Spec:  # fmt: skip
     kind = spec_for(inner, act or "", gated)
     return Spec(
-        inner, triton.next_power_of_2(inner), *(*widths, 0, 0)[:3], norm, act is not None, gated, kind.erf, kind.cubic,
+        inner, block_for(inner, 16_384 // rows), *(*widths, 0, 0)[:3], norm, act is not None, gated, kind.erf, kind.cubic,
         kind.power, overlaps(device), rows, *_tiles(device, item_bytes, inner, sum(widths), gated, rows),
     )  # fmt: skip
 
