@@ -24,7 +24,7 @@ def run_prompt(forward: Callable[..., Any], model: Any, inputs: dict[str, Any], 
     """`inputs[name]` is the cache. With `is_unwatched`, no hook or wrapper of the user's sees the decoder's result."""
     decoder, cache = decoder_of(model), inputs.get(name)
     is_new = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
-    if not is_new or caches.with_keys(cache) or int(cache.get_seq_length()) or is_checkpointed(decoder):
+    if not is_new or caches.with_keys(cache) or is_checkpointed(decoder):
         return forward(**inputs)
     if any(inputs.get(it, getattr(decoder.config, it)) for it in ("output_attentions", "output_hidden_states")):
         return forward(**inputs)

@@ -179,8 +179,8 @@ def _spec(
 ) -> Spec:  # fmt: skip
     kind = spec_for(inner, act or "", gated)
     return Spec(
-        inner, block_for(inner, 16_384 // rows), *(*widths, 0, 0)[:3], norm, act is not None, gated, kind.erf, kind.cubic,
-        kind.power, overlaps(device), rows, *_tiles(device, item_bytes, inner, sum(widths), gated, rows),
+        inner, block_for(inner, 16_384 // rows), *(*widths, 0, 0)[:3], norm, act is not None, gated, kind.erf,
+        kind.cubic, kind.power, overlaps(device), rows, *_tiles(device, item_bytes, inner, sum(widths), gated, rows),
     )  # fmt: skip
 
 
