@@ -8,7 +8,7 @@ import os
 
 import torch
 
-from tests.hpu_sim.log import ALLOCATIONS, COPIES, INDEXING, Memory, note_operation
+from tests.hpu_sim.log import ALLOCATIONS, COPIES, INDEXING, Memory, is_read, note, note_operation
 
 IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"  # Fixed at import, as on a card.
 CPU = torch.device("cpu")
@@ -45,10 +45,10 @@ def _clone_storage(storage, stock=torch.UntypedStorage.clone):
     return _storage_on_card(stock(storage.host)) if hasattr(storage, "host") else stock(storage)
 
 
-def _mapped(function, x):
+def mapped(function, x):
     """Operations' arguments are tensors and flat lists. pytree would take most of the simulator's time."""
     if isinstance(x, (list, tuple)):
-        return type(x)([_mapped(function, item) for item in x])
+        return type(x)([mapped(function, item) for item in x])
     return function(x) if isinstance(x, torch.Tensor) else x
 
 
@@ -71,8 +71,8 @@ def _run(op, *args, **kwargs):
             results.append(host if stays_on_host else on_card(host))
         return results[-1]
 
-    host_args = _mapped(lowered, args)
-    host_kwargs = {name: _mapped(lowered, value) for name, value in kwargs.items()}
+    host_args = mapped(lowered, args)
+    host_kwargs = {name: mapped(lowered, value) for name, value in kwargs.items()}
     stays_on_host = kwargs.get("device") == CPU
     if kwargs.get("device") is not None:
         host_kwargs["device"] = CPU
@@ -80,9 +80,59 @@ def _run(op, *args, **kwargs):
     _refuse_mixed_devices(op, args, tensors)
     if op.overloadpacket is aten.gather and args[0].dtype == torch.int64:
         raise TypeError("hpu-sim: gather on int64 data has failed to compile on a Gaudi")
-    result = _mapped(raised, _ON_HOST.get(op, op)(*host_args, **host_kwargs))
+    compute = functools.partial(_ON_HOST.get(op, op), *host_args, **host_kwargs)
+    result = mapped(raised, compute())
     note_operation(op, args, tensors, results)
+    if Capture.steps is not None:
+        if is_read(op, args, results):
+            raise RuntimeError(f"hpu-sim: {op} reads the card, which a replay would not do again")
+        if any(x.is_cpu for x in tensors):  # The host's values are those of the recording.
+            frozen = mapped(lambda x: x.clone() if x.is_cpu else on_host(x), args)
+            compute = functools.partial(compute.func, *frozen, **host_kwargs)
+        Capture.add(compute, [] if op._schema.is_mutable else results)
     return result
+
+
+class Capture:
+    steps = None  # those of the HPU graph that is being recorded
+
+    @classmethod
+    def add(cls, compute, results):
+        places = [on_host(x) for x in results]
+
+        def step():
+            values = compute()
+            for place, value in zip(places, [values] if torch.is_tensor(values) else values or (), strict=False):
+                place.copy_(value)
+
+        cls.steps.append(step)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, name, function, *tensors):
+        ctx.save_for_backward(*tensors)
+        ctx.label, ctx.function = name, function
+        note(name, tuple(x if x is None else (x.shape, x.dtype) for x in tensors))
+        compute = functools.partial(function, *mapped(on_host, tensors))
+        result = on_card(compute())
+        if Capture.steps is not None:
+            Capture.add(compute, [result])
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, d_out):
+        wanted = ctx.needs_input_grad[2:]
+        inputs = mapped(lambda x: on_host(x).detach(), ctx.saved_tensors)
+        leaves = [x.requires_grad_() for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+        note(f"{ctx.label} backward", (d_out.shape,))
+        with torch.enable_grad():
+            gradients = iter(torch.autograd.grad(ctx.function(*inputs), leaves, on_host(d_out)))
+        return None, None, *(on_card(next(gradients)) if is_wanted else None for is_wanted in wanted)
+
+
+fused = _Fused.apply  # One operation of the bridge's, from its name and a function of CPU tensors. It saves them all.
 
 
 def _histc(x, *args, **kwargs):

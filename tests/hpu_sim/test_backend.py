@@ -46,7 +46,7 @@ def test_plain_causal_attention_builds_no_mask():
     arguments = moved(Case(causal=True, heads=4, kv_heads=2).build("cpu", torch.bfloat16)[0], HPU)
     with logged() as log:
         ops.attention(**arguments)
-    assert [event for event in log.events if "transpose" not in event] == ["FusedSDPA"]
+    assert [event for event in log.events if "transpose" not in event and event != "acquire"] == ["FusedSDPA"]
 
 
 @pytest.mark.parametrize(

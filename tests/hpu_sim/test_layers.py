@@ -16,6 +16,8 @@ from tests.patches.tiny import batch_for, gradients, loss_of, relative_error, ti
         ("qwen3", {}, 9, torch.float32, 1e-4),
         ("phi3", {"partial_rotary_factor": 0.5}, 5, torch.float32, 1e-4),
         ("gemma3_text", {}, 13, torch.float32, 1e-4),
+        ("glm4", {}, 9, torch.float32, 1e-4),  # Its rotary pairs are neighbours.
+        ("mixtral", {}, 5, torch.float32, 1e-4),
         ("gemma", {}, 5, torch.bfloat16, 5e-2),
     ],
 )

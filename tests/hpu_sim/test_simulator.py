@@ -71,3 +71,42 @@ def test_fused_sdpa_is_causal_from_the_top_left():
 
     values = torch.arange(5.0, device="hpu").view(1, 1, 5, 1)
     assert FusedSDPA.apply(ones(1, 1, 2, 4), ones(1, 1, 5, 4), values, None, 0.0, True).flatten().tolist() == [0, 0.5]
+
+
+def test_lengths_are_for_inference_and_leave_the_padding_undefined():
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, rest = ones(1, 1, 3, 4), (None, 0.0, True, None, "None", None, torch.tensor([2]).int().to("hpu"), "right")
+    assert FusedSDPA.apply(q, q, q, *rest)[0, 0, :, 0].isnan().tolist() == [False, False, True]
+    with pytest.raises(AssertionError, match="inference"):
+        FusedSDPA.apply(q.requires_grad_(), q, q, *rest)
+
+
+def test_autocast_lowers_a_product():
+    with logged() as log, torch.autocast("hpu", torch.bfloat16):
+        assert ((ones(2) * ones(2)).dtype, (ones(2) + ones(2)).dtype) == (torch.bfloat16, torch.float32)
+    assert log.lowered == {(__name__, "mul")}
+
+
+@pytest.mark.skipif(not IS_LAZY, reason="HPU graphs need lazy mode")
+def test_a_graph_repeats_operations_and_not_python():
+    x, factors = ones(2), [2.0]
+    with torch.hpu.graph(graph := torch.hpu.HPUGraph()):
+        y = x.add_(1) * factors[0]
+        with pytest.raises(RuntimeError, match="reads the card"):
+            y.tolist()
+    assert y.tolist() == [4, 4]
+    factors[0] = 10.0
+    graph.replay()
+    assert y.tolist() == [6, 6]
+
+
+@pytest.mark.skipif(not IS_LAZY, reason="HPU graphs need lazy mode")
+def test_a_wrapped_module_gets_a_graph_for_each_new_object():
+    module = torch.nn.Module()
+    module.forward = lambda x, mask: x + 1
+    torch.hpu.wrap_in_hpu_graph(module)
+    masks = [object() for _ in range(3)]
+    with logged() as log:
+        results = [module(ones(1) * at, mask).item() for at, mask in enumerate(masks + masks[:1])]
+    assert (results, log.events.count("capture")) == ([1, 2, 3, 4], 3)

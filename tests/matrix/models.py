@@ -43,7 +43,8 @@ def expected_and_patched(name, device, backend=None, **fields):
     """
     torch.manual_seed(0)
     expected = _BUILDERS[name]() if name in _BUILDERS else tiny_model(name, **fields)
-    expected.generation_config.eos_token_id = 1
+    if expected.can_generate():
+        expected.generation_config.eos_token_id = 1
     patched = copy.deepcopy(expected).to(device)
     attune.patch(patched, backend)
     if name in ("RWKV-4", "RWKV-6", "GSA"):

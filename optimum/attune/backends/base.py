@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._compat import version_of
+
 # Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
 SHORT_QUERY = 16
 EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
@@ -101,6 +103,29 @@ class Chain(NamedTuple):
     width: int  # of its widest norm
 
 
+class SharedMask:
+    """Goes with one mask from layer to layer of a forward pass, and keeps what a backend has made of it."""
+
+    def __init__(self, rows: int = 1) -> None:
+        self.rows = rows  # The call's one row is this many of equal length, and no sequence spans two.
+        self._last: tuple[tuple[Any, ...], Any] = (), None
+
+    def get(self, build: Callable[..., Any], *arguments: Any) -> Any:
+        """`build(*arguments)`, unless the last call was the same."""
+        if torch.compiler.is_compiling():
+            return build(*arguments)
+        if self._last[0] != (key := (build, *map(_stamp, arguments))):
+            self._last = key, (build(*arguments), arguments)  # The tensors are held, so that their ids stay theirs.
+        return self._last[1][0]
+
+
+def _stamp(argument: Any) -> Any:
+    """Bool and integer tensors are the mask's own. A bias may be a layer's."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return argument.is_floating_point() and (id(argument), argument.is_inference() or version_of(argument))
+
+
 # By name. `registry.declare` fills it after the backends are imported, so they read it when they are called.
 OPERATIONS: dict[str, Any] = {}
 
@@ -131,6 +156,7 @@ class Backend:
     """
 
     name: str
+    shares_masks = False  # Its `attention` takes `shared`, a `SharedMask` or None.
 
     def reasons(self, call: Call) -> list[str]:
         """Why this backend cannot run `call`; empty if it can. The answer is cached."""

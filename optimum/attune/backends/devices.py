@@ -10,6 +10,15 @@ import torch
 from .._compat import FakeTensor
 from .hpu import bridge
 
+# What a device's library adds to any module, without changing what it computes: hooks by their file, and attributes.
+IDLE_HOOKS = (bridge.NAMING_HOOKS,)
+IDLE_ATTRIBUTES = bridge.MODULE_NOTES
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether it is an ordinary tensor or parameter, and not one that is sharded, quantised or traced."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) or bridge.is_parameter_class(type(tensor))
+
 
 def reads_are_free(tensor: torch.Tensor) -> bool:
     """Whether Python can look at the tensor's values without waiting for a device."""

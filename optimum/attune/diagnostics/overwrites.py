@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..backends import devices
 from .faults import Fault
 from .reachable import reachable
 from .sites import Site, Sites
@@ -98,7 +99,7 @@ class Overwrites:
 
     def _pack(self, tensor: Tensor) -> _Saved:
         # Below the dispatch mode, where the detached tensor shares the original's version counter.
-        with torch._C._DisableTorchDispatch() if type(tensor) in (Tensor, nn.Parameter) else contextlib.nullcontext():
+        with torch._C._DisableTorchDispatch() if devices.is_plain(tensor) else contextlib.nullcontext():
             memory, detached = memory_of(tensor), tensor.detach()
         writes, broadcasts = len(self._writes.get(memory, ())), self._broadcasts.get(memory, 0)
         return _Saved(detached, detached._version, self._sites.here(), writes, broadcasts)

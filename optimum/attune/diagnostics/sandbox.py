@@ -11,6 +11,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from ..backends.devices import is_plain
 from .reachable import has_attributes, reachable
 from .tracing import Operation, held_tensors, memory_of
 
@@ -22,7 +23,7 @@ class Journal:
     """An observer of a `Trace`, which copies a known tensor to the host just before it is first written."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._storages = {memory_of(x): x.untyped_storage() for x in tensors if _is_plain(x)}
+        self._storages = {memory_of(x): x.untyped_storage() for x in tensors if _has_own_memory(x)}
         self._copies: dict[object, torch.UntypedStorage] = {}
 
     def keep(self, tensor: Tensor) -> None:
@@ -64,7 +65,7 @@ def sandbox(model: nn.Module, inputs: object = None) -> Iterator[Journal]:
         undo.callback(journal.undo)
         undo.callback(torch.clear_autocast_cache)
         for module, name, tensor in held_tensors(model):
-            if name in module._buffers and _is_plain(tensor) and tensor.nbytes <= _SMALL_BUFFER_BYTES:
+            if name in module._buffers and _has_own_memory(tensor) and tensor.nbytes <= _SMALL_BUFFER_BYTES:
                 journal.keep(tensor)
         yield journal
 
@@ -77,7 +78,7 @@ def stand_in_parameters(model: nn.Module) -> None:
     is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
     stand_ins: dict[int, Tensor] = {}
     for parameter in model.parameters():
-        if type(parameter) is nn.Parameter:
+        if isinstance(parameter, nn.Parameter) and is_plain(parameter):
             trains = parameter.requires_grad or (is_frozen and parameter.is_floating_point())
             stand_in = stand_ins[id(parameter)] = nn.Parameter(parameter.data, trains)
             vars(stand_in).update(vars(parameter))
@@ -88,7 +89,7 @@ def stand_in_parameters(model: nn.Module) -> None:
             module._parameters[name] = stand_ins.get(id(tensor), tensor)  # type: ignore[assignment]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _has_own_memory(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor.is_meta and not hasattr(tensor, "__tensor_flatten__")
 
 
@@ -143,7 +144,9 @@ def _restore_leaf(tensor: Tensor, data: Tensor, gradient: Tensor | None, require
     base = tensor if tensor._base is None else tensor._base
     if base.grad_fn is not None and not requires_grad:  # State that was written from a graph has joined it.
         base.detach_()
-    if _is_plain(data) and not (tensor.dtype == data.dtype and tensor.device == data.device and tensor.is_set_to(data)):
+    if _has_own_memory(data) and not (
+        tensor.dtype == data.dtype and tensor.device == data.device and tensor.is_set_to(data)
+    ):
         tensor.data = data
     if tensor.is_leaf:
         tensor.requires_grad, tensor.grad = requires_grad, gradient

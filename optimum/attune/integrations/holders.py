@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..backends import devices
+from ..patches.foreign import home
 from ..patches.loss.forward import LOSS_ONLY
 from ..patches.padding.reasons import ANY_SIZE
 from ..patches.patcher import Patcher
@@ -59,8 +61,13 @@ def _sentence_encoders(root: nn.Module) -> Iterator[nn.Module]:
             is_known = all(
                 it.__module__.startswith("sentence_transformers.") and it.__name__ in _SENTENCE_MODULES for it in kinds
             )
-            if is_known and not any(it._forward_hooks or it._forward_pre_hooks for it in module):
+            if is_known and all(map(_is_unwatched, module)):
                 yield module
+
+
+def _is_unwatched(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return all(home(it).startswith(devices.IDLE_HOOKS) for it in hooks)
 
 
 def _is_trainer(target: object) -> bool:

@@ -123,7 +123,7 @@ def _autocast() -> Any:
 
 def _head_reason(model: Any, settings: dict[str, Any]) -> str | None:
     head = model.get_output_embeddings()
-    is_plain = is_plain_linear(head) and not has_hooks(head) and type(head.weight) is nn.Parameter
+    is_plain = is_plain_linear(head) and not has_hooks(head) and devices.is_plain(head.weight)
     if not is_plain or head.weight.shape != (head.out_features, head.in_features):
         return "TRL scores the tokens itself for a head that is sharded, adapted or hooked"
     if settings["cast_lm_head_to_fp32"] or not set(settings["outputs"]) <= set(TokenScores._fields):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..backends import devices, registry
-from ..backends.base import SHORT_QUERY, Operation
+from ..backends.base import SHORT_QUERY, Operation, SharedMask
 from ..backends.kernels.masks import visible_keys
 from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed, is_unobserved
 from ._packing import checked_cu_seqlens
@@ -37,6 +37,7 @@ def attention(
     bias: Tensor | None = None,
     dropout: float = 0.0,
     backend: str | None = None,
+    shared: SharedMask | None = None,
 ) -> Tensor:
     """Softmax attention, differentiable in `q`, `k`, `v`, `sinks` and `bias`.
 
@@ -56,6 +57,7 @@ def attention(
         bias: Added to the scores, broadcastable to `[B, H, Tq, Tk]`. `-inf` or its dtype's lowest value hides a key.
         dropout: The probability of dropping each attention weight.
         backend: A backend's name; it runs or raises. By default `use_backend`, `ATTUNE_BACKEND` or the fastest.
+        shared: For patched models, whose layers share one mask. A backend that needs it in full then builds it once.
 
     Returns:
         `[B, Tq, H, Dv]`, in the dtype of `q`.
@@ -75,10 +77,10 @@ def attention(
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
         with torch.autocast(device_type, enabled=False):
             return _attention(
-                q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend
+                q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend, shared
             )
     return _attention(
-        q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend, call
+        q, k, v, causal, scale, key_mask, cu_seqlens, window, softcap, sinks, bias, dropout, backend, shared, call
     )
 
 
@@ -117,6 +119,7 @@ def _attention(
     bias: Tensor | None,
     dropout: float,
     backend: str | None,
+    shared: SharedMask | None,
     repeated: object = None,
 ) -> Tensor:
     batch, q_len, k_len, heads, kv_heads, head_dim, value_dim = _checked_sizes(q, k, v)
@@ -194,6 +197,7 @@ def _attention(
         sinks=sinks,
         bias=bias,
         dropout=dropout,
+        **({"shared": shared} if chosen.shares_masks else {}),
     )
     if repeated is not None and hasattr(chosen, "repeat_of_attention"):
         if len(registry.repeats) >= _MOST_REPEATS:

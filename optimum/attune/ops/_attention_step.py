@@ -77,6 +77,8 @@ def attention_step(
         "" if heads == kv_heads else "grouped_heads",
     )
     chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
+    if chosen.shares_masks and q_len > 1:
+        return None
     planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
     is_plainest = cu_seqlens is None and not window and not dropout
     step = None if planned is None or not is_plainest else planned(query, key, causal, scale, key_mask, trains)

@@ -1,5 +1,6 @@
 """Argument checks that operations share. Each error names the argument."""
 
+import contextlib
 import numbers
 from typing import Any
 
@@ -47,3 +48,8 @@ def autocast_is_on(device_type: str) -> bool:
     if not is_any_autocast_enabled():
         return False
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For arithmetic that must keep its dtype. Gaudi's autocast lowers even an elementwise product."""
+    return torch.autocast(x.device.type, enabled=False) if autocast_is_on(x.device.type) else contextlib.nullcontext()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends import registry
 from ..backends.base import Operation
-from ._checks import FLOAT_DTYPES, autocast_is_on, check_tensor, finite_float, is_transformed
+from ._checks import FLOAT_DTYPES, autocast_is_on, check_tensor, finite_float, is_transformed, without_autocast
 
 _BIAS_WIDTH = 8
 
@@ -90,7 +90,8 @@ def _reference(
     for term in terms:
         logits = logits + torch.nn.functional.linear(*term)
     if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
+        with without_autocast(logits):
+            logits = softcap * torch.tanh(logits / softcap)
     if divisor is None:
         return torch.nn.functional.cross_entropy(logits, targets, ignore_index=ignore_index)
     return torch.nn.functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum") / divisor

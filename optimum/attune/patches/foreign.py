@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import _compat
+from ..backends import devices
 from .methods import is_ours, is_replaced
 
 _OURS = "optimum.attune."
@@ -82,6 +83,7 @@ def has_hooks(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
     if (is_replaced(module, "forward") and not _is_autocast_wrapper(fields)) or _compat.HOOKED_FORWARD in fields:
         code.append(fields["forward"])
     is_compiled = fields.get(_compat.COMPILED_CALL) is not None
+    harmless += devices.IDLE_HOOKS
     return is_compiled or any(_compat.global_hooks()) or not all(home(it).startswith(harmless) for it in code)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from .. import _compat
+from ..backends import devices
 from .foreign import namespace_of
 from .methods import is_ours
 from .state import STATE
@@ -20,7 +21,7 @@ TOLERANCE = 2e-5
 # Scales, and whether the module trains. An epsilon shows in small inputs, and a clamp in large ones.
 _CONDITIONS = ((1.0, True), (1e-3, False), (1e3, True), (1e3, False))
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_NO_SETTING = _BOOKKEEPING | {STATE, "layer_idx", "training"}
+_NO_SETTING = _BOOKKEEPING | devices.IDLE_ATTRIBUTES | {STATE, "layer_idx", "training"}
 _MOST_RESULTS = 4096
 _results: dict[Hashable, Any] = {}
 
@@ -137,14 +138,24 @@ def stand_in(module: nn.Module, children: dict[str, Any] | None = None, shapes: 
 
 def agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], twin: nn.Module, *inputs: Tensor) -> bool:
     """Whether two functions of `twin` give the same results and gradients at each scale, and leave it as it is."""
-    before = {name: it for name, it in vars(twin).items() if name != "training"}
+    before = fields_of(twin)
     weights = [it for it in before.values() if isinstance(it, Tensor)]
     for scale, twin.training in _CONDITIONS:
         leaves = [(x * scale).requires_grad_() for x in inputs]
         expected, found = (_with_gradients(it, leaves, weights) for it in (stock, ours))
         if not all(map(_is_close, found, expected)):
             return False
-    return vars(twin).keys() == {*before, "training"} and all(vars(twin)[name] is it for name, it in before.items())
+    return is_unchanged(twin, before)
+
+
+def fields_of(twin: nn.Module) -> dict[str, Any]:
+    return {name: it for name, it in vars(twin).items() if name != "training" and name not in devices.IDLE_ATTRIBUTES}
+
+
+def is_unchanged(twin: nn.Module, before: dict[str, Any]) -> bool:
+    """`before` is from `fields_of`."""
+    after = fields_of(twin)
+    return after.keys() == before.keys() and all(after[name] is it for name, it in before.items())
 
 
 def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from .. import _compat
+from ..backends import devices
 from .foreign import namespace_of
 from .methods import Method
 from .state import STATE, State
@@ -16,7 +17,8 @@ from .state import STATE, State
 _Verdict = TypeVar("_Verdict")
 _CONTAINERS = (dict, list, set)
 # Tensors are fetched anew on each call, so they are no part of a verdict.
-_UNWATCHED = frozenset(vars(nn.Module())) - {"_modules", *_compat.HOOKS}
+_UNWATCHED = devices.IDLE_ATTRIBUTES | vars(nn.Module()).keys() - {"_modules", *_compat.HOOKS}
+_CHANGING = devices.IDLE_ATTRIBUTES | {_compat.CHECKPOINT}
 _MOST_KEPT = 4  # Trainers go back and forth between modes and adapters.
 _forward_of = operator.attrgetter("forward")
 
@@ -108,7 +110,7 @@ def _copy(container: Any) -> Any:
     if isinstance(container, list):
         return list(map(_kept, container))
     # Trainers make a new checkpoint function around each pass of their reference model.
-    return {key: _ANYTHING if key == _compat.CHECKPOINT else _kept(value) for key, value in container.items()}
+    return {key: _ANYTHING if key in _CHANGING else _kept(value) for key, value in container.items()}
 
 
 def _kept(value: object) -> object:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..ops._attention import visible_keys
+from ..ops._attention import SharedMask, visible_keys
 from .sharing import Sharing
 
 
@@ -62,6 +62,15 @@ class Mask:
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
         self.plans: dict[Any, Any] | None = None  # its batch's
         self.step: Any = None  # how the last layer ran its attention, for the next one
+        self._for_backend: SharedMask | None = None
+
+    def for_backend(self) -> SharedMask | None:
+        """Where a backend keeps its own form of this mask. Documents lie in the batch's rows, laid end to end."""
+        rows = 1 if self.cu_seqlens is None else self.shape[0]
+        if torch.compiler.is_compiling() or self.shape[2] == 1:  # A step's mask may be written for the next token.
+            return None if rows == 1 else SharedMask(rows)
+        self._for_backend = self._for_backend or SharedMask(rows)
+        return self._for_backend
 
     def as_tensor(self, for_writing: bool = False) -> Tensor:
         if self.built is not None:

@@ -1,1 +1,1 @@
-"""A stand-in for the bridge, for tests. It has only what every release since 1.19 has."""
+"""A stand-in for the bridge, for tests. It has what every release since 1.19 has, and the later ones' window."""

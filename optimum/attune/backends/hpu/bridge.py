@@ -13,6 +13,9 @@ import torch
 
 PACKAGE = "habana_frameworks"
 TRIAL_SECONDS = 120
+# Lazy mode hooks every submodule, on any device, to name it for the profiler, and keeps notes in these attributes.
+NAMING_HOOKS = f"{PACKAGE}.torch.core.torch_overwrites"
+MODULE_NOTES = frozenset({"custom_name", "names_hook", "checked_parameters"})
 
 
 class Bridge(NamedTuple):
@@ -20,8 +23,6 @@ class Bridge(NamedTuple):
 
     is_lazy: bool
     mark_step: Callable[[], None]
-    fused_sdpa: Any  # None where `no_fused_sdpa` says why
-    no_fused_sdpa: str | None
 
 
 def is_installed() -> bool:
@@ -31,7 +32,7 @@ def is_installed() -> bool:
 
 @functools.cache
 def find() -> Bridge | str:
-    """The bridge, or why there is none, in its own words where it has any."""
+    """The bridge, or why there is none, in its own words where it has any. This takes no card."""
     if not is_installed():
         return f"{PACKAGE} is not installed"
     if f"{PACKAGE}.torch" not in sys.modules and (failure := _trial_import()):
@@ -40,6 +41,22 @@ def find() -> Bridge | str:
         return _load()
     except (Exception, SystemExit) as error:
         return f"{PACKAGE} failed to load: {type(error).__name__}: {error}"
+
+
+def known_failure() -> str | None:
+    """Why there is no bridge, as far as that is known without importing it, which changes torch for the process."""
+    found = find() if find.cache_info().currsize or not is_installed() else None
+    return found if isinstance(found, str) else None
+
+
+def is_parameter_class(kind: type) -> bool:
+    """Lazy mode gives each parameter this class. It only keeps tied weights tied."""
+    return kind.__name__ == "HabanaParameterWrapper" and kind.__module__.startswith(f"{PACKAGE}.")
+
+
+def is_first_generation() -> bool:
+    """This takes a card, so it is for a process that has tensors on one."""
+    return torch.hpu.get_device_name() == "GAUDI"  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -79,10 +96,4 @@ def _load() -> Bridge | str:
         return f"{PACKAGE} finds no Gaudi card"
     # PT_HPU_LAZY_MODE cannot tell: its default changed between releases.
     is_lazy = bool(importlib.import_module(f"{PACKAGE}.torch.utils.internal").is_lazy())
-    mark_step = importlib.import_module(f"{PACKAGE}.torch.core").mark_step
-    if hpu.get_device_name() == "GAUDI":
-        return Bridge(is_lazy, mark_step, None, "FusedSDPA is not tested on first-generation Gaudi")
-    try:
-        return Bridge(is_lazy, mark_step, importlib.import_module(f"{PACKAGE}.torch.hpex.kernels").FusedSDPA, None)
-    except Exception as error:
-        return Bridge(is_lazy, mark_step, None, f"FusedSDPA failed to load: {type(error).__name__}: {error}")
+    return Bridge(is_lazy, importlib.import_module(f"{PACKAGE}.torch.core").mark_step)

@@ -24,9 +24,10 @@ class ChunkedScores(ChunkedLoss):
         self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, form: Logits
     ) -> Any:
         trains = torch.is_grad_enabled()
-        log_probs, entropy, mean_logits, is_top1 = _Scores.apply(
-            hidden, weight, bias, targets.contiguous(), self.name, trains, *form
-        )
+        with torch.autocast(hidden.device.type, enabled=False):
+            log_probs, entropy, mean_logits, is_top1 = _Scores.apply(
+                hidden, weight, bias, targets.contiguous(), self.name, trains, *form
+            )
         return log_probs, entropy, mean_logits, is_top1 > 0
 
     def score_tokens(

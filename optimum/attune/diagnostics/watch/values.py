@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ...backends import devices
 
 
 class Unsaveable(Exception):
@@ -24,7 +26,7 @@ class _Batch(dict):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return devices.is_plain(tensor) and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def encode(value: Any, tensors: dict[str, Tensor], prefix: str) -> Any:

@@ -9,6 +9,7 @@ from transformers import initialization
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ... import ops
+from ...ops._checks import without_autocast
 from ..recurrent.cache import LayerState
 from ..recurrent.layers import Recurrence, Request, at_least_float32, projection
 from ..recurrent.layout import Layout
@@ -33,11 +34,12 @@ class ShortConvolution(nn.Module):
     def forward(self, x: Tensor, layout: Layout, recent: Tensor | None) -> tuple[Tensor, Tensor]:
         """`recent` is `[B, size - 1, channels]`: the inputs before `x`, the newest first."""
         own_tap, *earlier_taps = reversed(at_least_float32(self.weight).squeeze(1).unbind(1))
-        total, shifted, lasts = x * own_tap, x, []
-        for index, tap in enumerate(earlier_taps):
-            shifted, last = layout.shift(shifted, None if recent is None else recent[:, index])
-            total = total + shifted * tap
-            lasts.append(last)
+        with without_autocast(x):
+            total, shifted, lasts = x * own_tap, x, []
+            for index, tap in enumerate(earlier_taps):
+                shifted, last = layout.shift(shifted, None if recent is None else recent[:, index])
+                total = total + shifted * tap
+                lasts.append(last)
         return functional.silu(total).to(x.dtype), torch.stack(lasts, dim=1)
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 from transformers import initialization
 
 from ... import ops
+from ...ops._checks import without_autocast
 from ..recurrent.layers import Recurrence, Request, at_least_float32, projection
 from .config import Rwkv6Config
 
@@ -123,7 +124,8 @@ class Rwkv6Attention(Recurrence):
         if starts is not None:
             # A document's last token wipes the memory and writes nothing, so its own term is added apart.
             ends = functional.pad(starts[:, 1:], (0, 1))[..., None, None]
-            own_term = torch.where(ends, (at_least_float32(r) * u * k).sum(3, keepdim=True), 0).to(v.dtype)
+            with without_autocast(r):
+                own_term = torch.where(ends, (at_least_float32(r) * u * k).sum(3, keepdim=True), 0).to(v.dtype)
             k, w = k.masked_fill(ends, 0), w.masked_fill(ends, -torch.inf)
         backend, keep = self.backend or request.backend, request.keep_state
         out, memory = ops.wkv6(r, k, v, w, u, scale=1.0, initial_state=memory, output_final_state=keep, backend=backend)

@@ -164,14 +164,14 @@ def _attend(
     if (indices := options.get("indices")) is not None:
         bias = _add(bias, _selected(indices, k_len), q.dtype)
 
-    causal, window, key_mask, cu_seqlens = False, None, None, None
+    causal, window, key_mask, cu_seqlens, shared = False, None, None, None, None
     if isinstance(mask, Mask):
         if bias is not None and mask.ring is not None and not mask.ring.keeps_columns:
             raise ValueError("a bias goes by the keys' columns, and these keys lie in other slots")
         if mask.shape != (batch, 1, q_len, k_len) or mask.may_be_edited():
             mask = mask.as_tensor()
         elif mask.bias is not None:
-            mask = mask.bias.to(q.device)
+            mask, shared = mask.bias.to(q.device), mask.for_backend()
         elif mask.cu_seqlens is not None and batch > 1 and bias is not None:
             mask = mask.as_tensor()  # A bias cannot follow the rows when they are laid end to end.
         else:
@@ -183,7 +183,7 @@ def _attend(
                 bias = None if bias is None else bias[..., : mask.key_count]
             elif causal and cu_seqlens is None and batch == 1 and q_len == k_len:
                 cu_seqlens = options.get("cu_seq_lens_q")  # from a collator that flattens its batch
-            mask = None
+            mask, shared = None, mask.for_backend()
     if mask is not None:
         if not isinstance(mask, Tensor):
             raise TypeError(f"attention_mask must be a tensor under attune attention, got {type(mask).__name__}")
@@ -210,6 +210,7 @@ def _attend(
         bias=bias,
         dropout=options.get("dropout") or 0.0,
         backend=backend,
+        shared=shared,
     ).contiguous()
     return out.view(batch, q_len, *out.shape[2:]) if joins_rows else out
 

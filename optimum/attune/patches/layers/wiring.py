@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..foreign import is_library_code
-from ..probe import probe, stand_in
+from ..probe import fields_of, is_unchanged, probe, stand_in
 from .parts import is_library_module
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -106,10 +106,10 @@ def wiring_of(module: nn.Module, present: tuple[bool, ...], keywords: tuple[str,
 def _recorded(module: Any, training: bool, present: tuple[bool, ...], keywords: tuple[str, ...]) -> Wiring | None:
     tape = _Tape(len(present))
     twin = stand_in(module, {name: _Child(tape, name) for name, it in module._modules.items() if it is not None})  # type: ignore[misc]
-    before = dict(vars(twin))
+    before = fields_of(twin)
     arguments = [_Symbol(tape, number) if is_given else None for number, is_given in enumerate(present)]
     split = len(present) - len(keywords)
     result = twin.forward(*arguments[:split], **dict(zip(keywords, arguments[split:], strict=True)))
-    if vars(twin).keys() != before.keys() or any(vars(twin)[name] is not it for name, it in before.items()):
+    if not is_unchanged(twin, before) or twin.training != training:
         return None
     return Wiring(tuple(tape.links), tuple(map(_operand, result)) if type(result) is tuple else _operand(result))

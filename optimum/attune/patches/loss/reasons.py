@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationMixin
 from transformers.loss import loss_utils
 
 from ... import _compat
+from ...backends import devices
 from ...families import family_of
 from ..calls import parameters_of
 from ..foreign import PASSIVE, SHARDING, calls_are_intercepted, has_hooks, is_stock_class, is_stock_file
@@ -61,7 +62,7 @@ def _way_to_head(model: Any) -> list[Any]:
 
 
 def _weight_reason(head: Any) -> str | None:
-    is_plain = type(head) is not nn.Linear or type(head.weight) in (nn.Parameter, Tensor)
+    is_plain = type(head) is not nn.Linear or devices.is_plain(head.weight)
     is_whole = is_plain and head.weight.shape == (head.out_features, head.in_features)
     return None if is_whole else "its head's weight is sharded or quantised"
 

@@ -1,13 +1,15 @@
-"""FusedSDPA. It refuses what the real one refuses, and also what Intel leaves undefined or untested."""
+"""FusedSDPA and the rotary embedding. They refuse what the real ones refuse, and what Intel leaves undefined."""
 
 import math
+import os
 
 import torch
 
-from tests.hpu_sim.log import note
-from tests.hpu_sim.tensors import on_card, on_host
+from tests.hpu_sim.log import note_mask
+from tests.hpu_sim.tensors import fused, on_host
 
 _WHOLLY_MASKED = -1e8
+WINDOW_EDGE = 1  # Whether a key at the window's full distance is seen. Intel does not say, so tests try both.
 
 
 def _require(condition, rule):
@@ -34,58 +36,63 @@ def _check_mask(mask, q, k):
     _require((on_host(mask) > _WHOLLY_MASKED).any(dim=-1).all(), "a wholly masked row is undefined")
 
 
-class FusedSDPA(torch.autograd.Function):
+class FusedSDPA:
+    """With the arguments of the releases that have a window, and the first one's rules for the others."""
+
     @staticmethod
     def forward(
-        ctx,
-        q,
-        k,
-        v,
-        attn_mask=None,
-        dropout_p=0.0,
-        is_causal=False,
-        scale=None,
-        softmax_mode="None",
-        recompute_mode=None,
-        valid_seq_len=None,
-        seq_padding_type="left",
-        /,
-    ):
+        ctx, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None",
+        recompute_mode=None, valid_seq_len=None, seq_padding_type="left", return_dropout_mask=False,
+        return_attn_probs=False, window_size=(-1, -1), /,
+    ):  # fmt: skip
         _check_tensors(q, k, v)
         _require(type(dropout_p) is float and 0 <= dropout_p < 1, "dropout_p must be a float in [0, 1)")
         _require(type(is_causal) is bool, "is_causal must be a bool")
         _require(scale is None or type(scale) is float, "scale must be a float")
         _require(isinstance(softmax_mode, str) and softmax_mode.lower() == "none", 'only softmax_mode "None" is exact')
         _require(recompute_mode is None or type(recompute_mode) is bool, "recompute_mode must be None or a bool")
-        _require(valid_seq_len is None, "valid_seq_len leaves padded positions undefined")
         _require(seq_padding_type in ("left", "right"), 'seq_padding_type must be "left" or "right"')
+        _require(not return_dropout_mask and not return_attn_probs, "only the output is simulated")
+        trains = q.requires_grad or k.requires_grad or v.requires_grad
         if attn_mask is not None:
             _require(not is_causal, "is_causal does not combine with a mask")
             _check_mask(attn_mask, q, k)
-        note("FusedSDPA", (q.shape, k.shape, v.shape, getattr(attn_mask, "shape", None), is_causal))
+            note_mask(attn_mask)
+        if valid_seq_len is not None:
+            _require(is_causal and not trains, "valid_seq_len is for causal inference")
+        if window_size != (-1, -1):
+            _require(is_causal and window_size[1] == 0, "a window is causal")
+            _require(recompute_mode and not trains, "only the recomputing forward pass takes a window")
+        # Without this switch the window is passed over.
+        has_window = window_size[0] >= 0 and os.environ.get("PT_HPU_SDPA_QKV_SLICE_MODE_FWD") == "1"
+        reach = window_size[0] + WINDOW_EDGE if has_window else None
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        kept = torch.nn.functional.dropout(torch.ones(*q.shape[:3], k.shape[2]), dropout_p) if dropout_p else 1.0
 
-        ctx.save_for_backward(q, k, v, attn_mask)
-        kept = torch.nn.functional.dropout(torch.ones(*q.shape[:3], k.shape[2]), dropout_p)
-        ctx.options = is_causal, q.shape[3] ** -0.5 if scale is None else scale, kept
-        return on_card(_attend(on_host(q), on_host(k), on_host(v), attn_mask, *ctx.options))
+        def attend(q, k, v, mask, lengths):
+            hidden = _hidden_keys(q.shape[2], k.shape[2], is_causal, reach)
+            if lengths is None:
+                return _attend(q, k, v, mask, hidden, scale, kept)
+            padded = torch.arange(k.shape[2]) >= lengths.view(-1, 1, 1, 1)
+            padded = padded.flip(3) if seq_padding_type == "left" else padded
+            return _attend(q, k, v, mask, hidden | padded, scale, kept).masked_fill(padded.mT, math.nan)  # undefined
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx, d_out):
-        *inputs, mask = ctx.saved_tensors
-        with torch.enable_grad():
-            leaves = [on_host(x).detach().requires_grad_() for x in inputs]
-            out = _attend(*leaves, mask, *ctx.options)
-        return *map(on_card, torch.autograd.grad(out, leaves, on_host(d_out))), *[None] * 8
+        return fused("FusedSDPA", attend, q, k, v, attn_mask, valid_seq_len)
+
+    @classmethod
+    def apply(cls, *arguments):
+        return cls.forward(None, *arguments)
 
 
-def _attend(q, k, v, mask, is_causal, scale, kept):
+def _hidden_keys(q_len, k_len, is_causal, reach):
+    behind = torch.arange(q_len)[:, None] - torch.arange(k_len)  # From the top left, whatever the lengths.
+    return ((behind < 0) & is_causal) | (behind >= (reach or q_len))
+
+
+def _attend(q, k, v, mask, hidden, scale, kept):
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q.float() @ k.mT * scale
-    if mask is not None:
-        scores = scores + on_host(mask)
-    if is_causal:  # From the top left, whatever the lengths.
-        scores = scores + torch.full(scores.shape[2:], -math.inf).triu(1)
+    scores = (scores if mask is None else scores + mask).masked_fill(hidden, -math.inf)
     return (scores.softmax(dim=-1) * kept @ v).to(q.dtype)
 
 
@@ -93,10 +100,13 @@ class RotaryPosEmbeddingHelperV1:
     @staticmethod
     def apply(x, cos, sin, offset, /):
         assert all(it.device.type == "hpu" for it in (x, cos, sin)), "rotary: tensors must be on the hpu"
-        assert x.dtype == cos.dtype == sin.dtype in (torch.float32, torch.bfloat16), "rotary: one dtype for all"
+        assert x.dtype == cos.dtype == sin.dtype != torch.float64, "rotary: one dtype for all"
         assert cos.shape == sin.shape == (len(x), 1, x.shape[-1]), "rotary: [N, H, D] with [N, 1, D]"
         assert (x.ndim, offset) == (3, 0), "rotary: one row of the tables for each token"
         assert not any(table.requires_grad for table in (cos, sin)), "rotary: the tables get no gradient"
-        note("RotaryPosEmbedding", (x.shape, x.dtype))
-        low, high = x.float().chunk(2, dim=-1)
-        return (x.float() * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype)
+        return fused("RotaryPosEmbedding", _turn, x, cos, sin)
+
+
+def _turn(x, cos, sin):
+    low, high = x.float().chunk(2, dim=-1)
+    return (x.float() * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype)

@@ -1,10 +1,13 @@
 """`torch.hpu`. Unlike CUDA's, its `synchronize` takes no device, and it has no `empty_cache`."""
 
 import contextlib
+import types
 
 import torch
 
 from tests.hpu_sim.log import Memory, note
+
+from .graphs import HPUGraph, Stream, graph, stream, wrap_in_hpu_graph  # noqa: F401
 
 TOTAL_MEMORY = 2**30
 
@@ -21,11 +24,21 @@ def device_count():
     return 1
 
 
+def init():
+    """Takes a card, which no other process can then have."""
+    note("acquire")
+
+
+def set_device(device):
+    init()
+
+
 def current_device():
     return 0
 
 
 def get_device_name(device=None):
+    init()
     return "simulated Gaudi"
 
 
@@ -70,6 +83,9 @@ def get_rng_state(device=None):
 
 def set_rng_state(state, device=None):
     torch.set_rng_state(state)
+
+
+random = types.SimpleNamespace(get_rng_state=get_rng_state, set_rng_state=set_rng_state)
 
 
 def get_amp_supported_dtype():
