@@ -21,7 +21,14 @@ def step(model, batch):
 
 @pytest.mark.parametrize(
     ("name", "padding", "masks"),
-    [("Llama", "right", 0), ("Llama", "left", 0), ("Llama", "ones", 0), ("bert", "right", 0), ("mistral", "right", 1)],
+    [
+        ("Llama", "right", 0),
+        ("Llama", "left", 0),
+        ("Llama", "ones", 0),
+        ("Llama", None, 0),
+        ("distilbert", "right", 0),
+        ("mistral", "right", 1),
+    ],
 )
 def test_padding_needs_no_square_mask_and_a_window_one(name, padding, masks):
     expected, model = expected_and_patched(name, "hpu")

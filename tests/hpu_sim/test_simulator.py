@@ -37,7 +37,7 @@ def test_what_a_card_would_get_wrong_is_refused():
     with pytest.raises(RuntimeError, match="same device"):
         ones(3) + torch.ones(3)
     with pytest.raises(TypeError, match="gather on int64"):
-        ones(3).long().gather(0, ones(1).long())
+        torch.ops.aten.gather(ones(3).long(), 0, ones(1).long())
     if IS_LAZY:
         with pytest.raises(OverflowError):
             (ones(3) * 2**40).long()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._compat import FakeTensor
-from .hpu import bridge
+from .hpu import bridge, shapes
 
 # What a device's library adds to any module, without changing what it computes: hooks by their file, and attributes.
 IDLE_HOOKS = (bridge.NAMING_HOOKS,)
@@ -48,6 +48,11 @@ def integer_limit(device: torch.device) -> int:
 def compiles_each_shape(device: torch.device) -> bool:
     """Whether the device builds a graph for every new shape, so that shapes should repeat."""
     return device.type == "hpu"
+
+
+def training_length(tokens: int, device: torch.device) -> int:
+    """The length that a batch is padded to, so that shapes repeat there."""
+    return shapes.training_length(tokens) if compiles_each_shape(device) else tokens
 
 
 def some_device_may_compile_each_shape() -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -22,12 +23,15 @@ from ..patches.loss.forward import loss_backend
 from ..patches.padding.head import takes_batch
 from ..patches.patcher import Patcher
 from ..patches.state import state_of
+from ..patches.static.graph_ends import between_graphs
 from ..runtime.batch import KEYWORD, Batch, can_read, on_device
 
 UNDERSTOOD = ((1, 20),)  # the releases whose `forward` this file has been held against
 _FILE = "trl.trainer.utils"
 _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
 _FOR_THE_HEAD = ("fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
+# The hidden states and targets to score, what gives a result the labels' shape, and how many tokens have a label.
+_Selection = tuple[Tensor, Tensor, Callable[[Tensor], Tensor], Tensor | int]
 
 
 def version_reason() -> str | None:
@@ -91,28 +95,47 @@ class _Scoring:
     def _scored(self, model: Any, hidden: Tensor, given: dict[str, Any], batch: Batch, backend: str | None) -> Any:
         settings, head, shifts = self.settings, model.get_output_embeddings(), int(given.get("shift_labels") is None)
         labels = given["labels" if shifts else "shift_labels"].to(hidden.device)[:, shifts:]
-        known = labels.numpy(force=True) if batch.selected is None else batch.selected[:, shifts:]
-        places = np.flatnonzero(known != -100)
-        # Lengths recur if the last token is scored a few times more.
-        repeated = np.pad(
-            places,
-            (0, devices.round_length(len(places), hidden.device, 8) - len(places)),
-            "edge" if len(places) else "constant",
-        )
-        index, rows = on_device(np.stack([repeated, repeated + shifts * (repeated // labels.shape[1])]), hidden.device)
+        rows, targets, spread, scored = (_labelled if can_read(labels) else _every)(hidden, labels, batch)
         scores = token_log_probs(
-            hidden.flatten(0, 1).index_select(0, rows), head.weight, labels.flatten()[index], head.bias,
+            rows, head.weight, targets, head.bias,
             scale=settings["logit_scale"], softcap=settings["final_logit_softcapping"],
             temperature=settings["temperature"], backend=backend,
         )  # fmt: skip
-
-        def spread(x: Tensor) -> Tensor:
-            return x.new_zeros(labels.numel()).index_copy(0, index[: len(places)], x[: len(places)]).view(labels.shape)
-
         fields = {name: spread(getattr(scores, name)) for name in {"log_probs", *settings["outputs"]}}
         count = given.get("num_items_in_batch")
-        loss = -fields["log_probs"].sum() / (max(1, len(places)) if count is None else count)
+        loss = -fields["log_probs"].sum() / (scored if count is None else count)
         return sys.modules[_FILE].FusedCausalLMOutput(loss=loss, label_mask=labels != -100, **fields)
+
+
+def _labelled(hidden: Tensor, labels: Tensor, batch: Batch) -> _Selection:
+    shifts = hidden.shape[1] - labels.shape[1]
+    known = labels.numpy(force=True) if batch.selected is None else batch.selected[:, shifts:]
+    places = np.flatnonzero(known != -100)
+    # Lengths recur if the last token is scored a few times more.
+    repeated = np.pad(
+        places,
+        (0, devices.round_length(len(places), hidden.device, 8) - len(places)),
+        "edge" if len(places) else "constant",
+    )
+    index, rows = on_device(np.stack([repeated, repeated + shifts * (repeated // labels.shape[1])]), hidden.device)
+
+    def spread(x: Tensor) -> Tensor:
+        return x.new_zeros(labels.numel()).index_copy(0, index[: len(places)], x[: len(places)]).view(labels.shape)
+
+    return hidden.flatten(0, 1).index_select(0, rows), labels.flatten()[index], spread, max(1, len(places))
+
+
+def _every(hidden: Tensor, labels: Tensor, batch: Batch) -> _Selection:
+    """Where the labels must not be read, all positions are scored, in a length that recurs."""
+    room, is_labelled = devices.training_length(hidden.shape[1], hidden.device), labels != -100
+    rows = nn.functional.pad(hidden, (0, 0, 0, room - hidden.shape[1])).flatten(0, 1)
+    targets = nn.functional.pad(labels.where(is_labelled, 0), (0, room - labels.shape[1])).flatten()
+    rows = between_graphs(rows)
+
+    def spread(x: Tensor) -> Tensor:
+        return between_graphs(x).view(-1, room)[:, : labels.shape[1]].masked_fill(~is_labelled, 0)
+
+    return rows, targets, spread, is_labelled.sum().clamp(min=1)
 
 
 def _autocast() -> Any:
@@ -136,5 +159,9 @@ def _call_reason(given: dict[str, Any], settings: dict[str, Any]) -> str | None:
     routes = given.get("output_router_logits", getattr(settings["text_config"], "output_router_logits", False))
     if routes or given.get("support_ids") is not None or given.get("score_ids") is not None:
         return "TRL scores the tokens itself beside a router's loss or a truncated support"
-    is_readable = isinstance(labels, Tensor) and labels.ndim == 2 and can_read(labels)
-    return None if is_readable and not calls_are_intercepted() else "the labels cannot be read on the host"
+    is_usable = (
+        isinstance(labels, Tensor)
+        and labels.ndim == 2
+        and (can_read(labels) or devices.compiles_each_shape(labels.device))
+    )
+    return None if is_usable and not calls_are_intercepted() else "the labels cannot be read on the host"

@@ -73,7 +73,7 @@ class Stats:
         reasons = [(path, reason, count) for (path, reason), count in total.most_common() if reason is not None]
         paths = {
             path: PathStats(total[path, None], {reason: count for it, reason, count in reasons if it == path})
-            for path in PATHS
+            for path in dict.fromkeys([*PATHS, *(path for path, _ in total)])  # The others are some devices' own.
         }
         return cls(model, paths)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import _compat
 from ..._pickles import stored_as
+from ...backends import devices
 from ...families import family_of
 from ...runtime.batch import KEYWORD, Batch, boundaries, boundaries_at, can_read, restarts
 from ...runtime.evidence import sides_of
@@ -41,6 +42,8 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         return forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, mask, given.to(tokens.device))})
     if not can_read(tokens) or _compat.is_transformed():
         count_miss(state, reasons.STATIC, inputs)
+        if is_plain and _stock_reads_in_vain(base, inputs, tokens):
+            return forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, None, None)})
         if not is_plain or not marks_documents(base, state, inputs):
             return forward(base, *args, **kwargs)
         return forward(base, **_with_documents(base, state, inputs, tokens, mask, batch))
@@ -82,6 +85,12 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         outputs = forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, mask, cu_seqlens)})
     watch_padded(outputs, batch, evidence)
     return outputs
+
+
+def _stock_reads_in_vain(base: Any, inputs: dict[str, Any], tokens: Tensor) -> bool:
+    """Without a mask, transformers waits for the device to look for documents in positions that it counted itself."""
+    is_bare = inputs.get("position_ids") is None and family_of(base).positions == "columns"
+    return is_bare and devices.compiles_each_shape(tokens.device) and stock_splits(base, inputs)
 
 
 def _has_other_jumps(batch: Batch) -> bool:

@@ -28,7 +28,7 @@ LOSS_FILES = (vars(loss_utils), loss_utils.LOSS_MAPPING)
 def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_one_token(kwargs) or torch.compiler.is_compiling():
         return forward(head, *args, **kwargs)
-    reads, doubt = remembered(head, _examine, outside_base, LOSS_FILES)
+    reads, doubt = what_head_reads(head)
     if reads is None or (inputs := by_name(head, args, kwargs)) is None:
         return forward(head, *args, **kwargs)
     batch = Batch()
@@ -44,6 +44,10 @@ def head_forward(forward: Wrapper, head: Any, /, *args: Any, **kwargs: Any) -> A
     finally:
         caches.pop(SHIFTS, None)
     return _handed_out(outputs, batch) if batch.vouched_to and torch.is_grad_enabled() else outputs
+
+
+def what_head_reads(head: Any) -> tuple[Reads | None, str | None]:
+    return remembered(head, _examine, outside_base, LOSS_FILES)
 
 
 def _handed_out(outputs: Any, batch: Batch) -> Any:

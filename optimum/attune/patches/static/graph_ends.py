@@ -27,5 +27,18 @@ def between_graph_ends(forward: Wrapper, module: Any, /, *args: Any, **kwargs: A
     return output
 
 
+def between_graphs(x: Tensor) -> Tensor:
+    """Ends the graph here, in both passes, so that a new length on one side compiles nothing on the other."""
+    devices.submit_work(x.device)
+    if x.requires_grad and devices.defers_work(x.device):
+        x.register_hook(_submit)
+    return x
+
+
+def _submit(gradient: Tensor | None) -> None:
+    if gradient is not None:
+        devices.submit_work(gradient.device)
+
+
 def _submit_after_backward(gradient: Any) -> None:
     _compat.after_backward(functools.partial(devices.submit_work, gradient.device))

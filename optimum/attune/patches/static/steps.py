@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, EncoderDecoderCache, RwkvForCausalLM, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ...models.recurrent.backbone import Backbone
 from ...models.recurrent.causal_lm import CausalLM
 from ...runtime.graphs import bucket
 from ..configs import NAME, implementation
@@ -29,6 +30,10 @@ def is_recurrent(model: Any) -> bool:
         and RWKV4 in state.settings
         and type(model).forward is RwkvForCausalLM.forward
     )
+
+
+def is_recurrent_base(base: Any) -> bool:
+    return isinstance(base, Backbone) or ((state := state_of(base)) is not None and RWKV4 in state.settings)
 
 
 def _preparer(model: Any) -> str:
