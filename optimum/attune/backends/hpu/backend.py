@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..base import Call, RotaryStyle, wrong_device
+from ..kernels.recurrence import recurrence_method
 from ..portable import PortableBackend
-from . import bridge
+from . import bridge, recurrences
 from .attention import fused_attention
 from .layers import fused_layer_norm, fused_rms_norm, fused_rotary
 
@@ -24,10 +25,11 @@ _FUSED = {
 
 
 class HpuBackend(PortableBackend):
-    """The recurrences are `portable`'s: chunked matrix products in static shapes are what a Gaudi wants."""
-
     name = "hpu"
     shares_masks = True
+    wkv4 = recurrence_method(name, "wkv4", recurrences.WKV4)
+    wkv6 = recurrence_method(name, "wkv6", recurrences.WKV6)
+    gsa = recurrence_method(name, "gsa", recurrences.GSA)
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """The recurrences in plain PyTorch, a few heads at a time. The backward pass recomputes, so nothing is kept."""
 
 from collections.abc import Iterator, Sequence
-from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -20,8 +20,8 @@ class StripKernels:
     A head of wkv4 is a channel, and a head of gsa is a key head with its queries.
     """
 
-    def __init__(self, maths: ModuleType) -> None:
-        self.maths = maths
+    def __init__(self, maths: Any, widening: int = 1) -> None:
+        self.maths, self.widening = maths, widening
 
     def empty_kept(self, call: Recurrence) -> Tensors:
         return ()
@@ -32,7 +32,7 @@ class StripKernels:
                 return *_one_token(call), ()
             out, final = call.empty_out(), call.empty_state() if call.output_final_state else ()
             call, chunks = _with_state(call), chunks_of(call, self.maths.CHUNK)
-            for strip in _strips(call, chunks.count):
+            for strip in _strips(call, chunks.count, self.widening):
                 results = self.maths.forward(self._narrowed(call, strip), chunks)
                 strip.fill((out, *final), (2, 1, 1, 1), results)
             return out, final, ()
@@ -43,7 +43,7 @@ class StripKernels:
             call = _with_state(call)._replace(output_final_state=bool(d_final))
             d_final = d_final or tuple(part.zero_() for part in call.empty_state())
             chunks = chunks_of(call, self.maths.CHUNK)
-            for strip in _strips(call, chunks.count):
+            for strip in _strips(call, chunks.count, self.widening):
                 d_results = strip.of(d_out, 2), tuple(strip.of(part, 1) for part in d_final)
                 results = self.maths.backward(self._narrowed(call, strip), chunks, *d_results)
                 strip.fill(gradients, (*self.maths.HEAD_AXES, 1, 1, 1), results)
@@ -60,7 +60,7 @@ class _Strip:
 
     def of(self, x: Tensor, axis: int) -> Tensor:
         group = x.shape[axis] // self.heads
-        return x.narrow(axis, self.first * group, self.count * group)
+        return x if self.count == self.heads else x.narrow(axis, self.first * group, self.count * group)
 
     def fill(self, wholes: Tensors, axes: Sequence[int], parts: Tensors) -> None:
         """Parts of a state that nobody asked for come last, and are left out."""
@@ -68,10 +68,11 @@ class _Strip:
             self.of(whole, axis).copy_(part)
 
 
-def _strips(call: Recurrence, chunks: int) -> Iterator[_Strip]:
+def _strips(call: Recurrence, chunks: int, widening: int) -> Iterator[_Strip]:
     batch, _, heads = call.inputs[1].shape[:3]
     states = batch * chunks * sum(part.shape[1:].numel() for part in call.state)
-    count = max(STRIP_ELEMENTS * heads // (states + sum(x.numel() for x in call.inputs)), 1)
+    count = max(STRIP_ELEMENTS * widening * heads // (states + sum(x.numel() for x in call.inputs)), 1)
+    count = -(-heads // -(-heads // count))  # As many strips, of even widths.
     return (_Strip(first, min(count, heads - first), heads) for first in range(0, heads, count))
 
 

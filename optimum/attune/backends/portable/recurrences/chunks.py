@@ -119,8 +119,9 @@ def _running(log_decay: Tensor, increments: Tensor, restarts: Tensor | None, ste
     early, late, rest = slice(0, length - 1, 2), slice(1, None, 2), slice(2, None, 2)
     either = None if restarts is None else restarts[:, early] | restarts[:, late]
     pairs = _running(log_decay[:, early] + log_decay[:, late], advance(increments[:, early], late), either, step)
-    states = increments.new_empty(increments.shape)
-    states[:, 0], states[:, late] = increments[:, 0], pairs
-    if length > 2:
-        states[:, rest] = advance(pairs[:, : (length - 1) // 2], rest)
-    return states
+    if length == 2:
+        return torch.cat([increments[:, :1], pairs], dim=1)
+    # Joined, and not written into a view, which costs some devices a copy of the whole.
+    others = advance(pairs[:, : (length - 1) // 2], rest)
+    woven = torch.stack([pairs[:, : others.shape[1]], others], dim=2).flatten(1, 2)
+    return torch.cat([increments[:, :1], woven, *([] if length % 2 else [pairs[:, -1:]])], dim=1)

@@ -1,30 +1,33 @@
-"""gsa as two passes of gated linear attention over the slots, with a softmax between them."""
+"""gsa as two passes of gated linear attention over the slots, with a softmax between them. A `form` has the classes of `gated`."""
+
+from types import ModuleType
 
 from torch import Tensor
 
 from ...kernels.recurrence import Recurrence, Tensors
+from . import gated
 from .chunks import Chunks
-from .gated import Decays, Memory, chunked, unchunked
+from .gated import Memory, chunked, unchunked
 
 CHUNK = 64
 HEAD_AXES = (2, 2, 2, 2, 2)
 
 
-def _start(call: Recurrence, chunks: Chunks) -> tuple[Tensor, Tensor, Memory, Memory]:
+def _start(call: Recurrence, chunks: Chunks, form: ModuleType) -> tuple[Tensor, Tensor, Memory, Memory]:
     initial_keys, initial_values = call.state
     q, k, v, s, g = (chunked(chunks, x, initial_keys.shape[1], initial_keys.dtype) for x in call.inputs)
-    q, decays = q * call.scale, Decays(g)
-    keys, values = Memory(chunks, decays, s, k, initial_keys.mT), Memory(chunks, decays, s, v, initial_values)
+    q, decays = q * call.scale, form.Decays(g)
+    keys, values = form.Memory(chunks, decays, s, k, initial_keys.mT), form.Memory(chunks, decays, s, v, initial_values)
     return q, keys.match(q).softmax(dim=-1), keys, values
 
 
-def forward(call: Recurrence, chunks: Chunks) -> Tensors:
-    _, weights, keys, values = _start(call, chunks)
+def forward(call: Recurrence, chunks: Chunks, form: ModuleType = gated) -> Tensors:
+    _, weights, keys, values = _start(call, chunks, form)
     return unchunked(chunks, values.read(weights)), keys.final.mT, values.final
 
 
-def backward(call: Recurrence, chunks: Chunks, d_out: Tensor, d_final: Tensors) -> Tensors:
-    q, weights, keys, values = _start(call, chunks)
+def backward(call: Recurrence, chunks: Chunks, d_out: Tensor, d_final: Tensors, form: ModuleType = gated) -> Tensors:
+    q, weights, keys, values = _start(call, chunks, form)
     second = values.gradients(weights, chunked(chunks, d_out, q.shape[2], q.dtype), d_final[1])
     d_scores = weights * (second.queries - (weights * second.queries).sum(dim=-1, keepdim=True))
     first = keys.gradients(d_scores, q, d_final[0].mT)
