@@ -40,7 +40,7 @@ def work_of(backend, operation):
     return work
 
 
-# `portable`'s form took five times these. Views are not counted.
+# A fifth of what the first release took. Views are not counted.
 @pytest.mark.parametrize(("operation", "budget"), [("wkv4", 6125 // 5), ("wkv6", 4524 // 5), ("gsa", 3226 // 5)])
 def test_a_layer_takes_few_operations_and_writes_into_few_views(operation, budget):
     work = work_of("hpu", operation)

@@ -7,13 +7,12 @@ from accelerate.state import AcceleratorState
 
 from optimum import attune
 from tests.hpu_sim.log import logged
-from tests.integrations.conftest import _no_telemetry, folder  # noqa: F401
 from tests.patches.tiny import relative_error
 
 pytest.importorskip("trl")
-from peft import LoraConfig, get_peft_model  # noqa: E402
+from peft import LoraConfig, get_peft_model
 
-from tests.integrations import trainers  # noqa: E402
+from tests.integrations import trainers
 
 
 def plain_trainer(folder, output, route, lora, **settings):

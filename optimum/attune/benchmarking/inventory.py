@@ -18,6 +18,12 @@ def present_devices() -> list[torch.device]:
     return [*(torch.device(kind.type, index) for index in range(torch.accelerator.device_count())), CPU]
 
 
+def absence(name: str) -> str:
+    """Why no present device has this name."""
+    why = bridge.known_failure() if name.partition(":")[0] == "hpu" else None
+    return f"there is no {name!r}{f' ({why})' if why else ''}; the devices are {', '.join(map(str, present_devices()))}"
+
+
 def usual_dtype(device: torch.device) -> torch.dtype:
     """The type that models are commonly run in on this device."""
     if device.type == "cpu":

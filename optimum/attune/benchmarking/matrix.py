@@ -75,11 +75,15 @@ def _cell(position: int, entry: object) -> Cell:
     return cell
 
 
+def stored_matrix(run: MatrixRun) -> dict[str, Any]:
+    cells = [{name: value for name, value in cell._asdict().items() if value} for cell in run.cells]
+    return {"format": FORMAT, "version": VERSION, **vars(run), "cells": cells}
+
+
 def save_matrix(run: MatrixRun, path: Path) -> None:
     """One cell a line."""
-    header = {"format": FORMAT, "version": VERSION, **vars(run)}
-    header.pop("cells")
-    lines = [json.dumps({name: value for name, value in cell._asdict().items() if value}) for cell in run.cells]
+    header = stored_matrix(run)
+    lines = list(map(json.dumps, header.pop("cells")))
     write_whole(path, json.dumps(header)[:-1] + ', "cells": [\n' + ",\n".join(lines) + "\n]}\n")
 
 

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ..backends import registry
 from ..benchmarking.environment import describe, versions
-from ..benchmarking.inventory import present_devices, usual_dtype
+from ..benchmarking.inventory import absence, present_devices, usual_dtype
 from ..benchmarking.model_bench import BenchError, checkpoint, measure, text
 from ..benchmarking.model_bench.tasks import Generation, Inference, RewardPair, Sizes, Task, Training
 from ..benchmarking.results import BENCH_FORMAT, BENCH_VERSION, parse_commit
@@ -89,11 +89,10 @@ class _Progress:
 
 
 def _device(name: str | None) -> torch.device:
-    present = present_devices()
-    for device in present:
+    for device in present_devices():
         if name in (None, device.type, str(device)):
             return device
-    raise UsageError(f"--device: there is no {name!r}; the devices are {', '.join(map(str, present))}")
+    raise UsageError(f"--device: {absence(str(name))}")
 
 
 def _bench(args: Namespace, progress: _Progress) -> tuple[dict[str, Any], str]:

@@ -16,7 +16,7 @@ from .compare import add_threshold
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="FOLDER", type=Path, help="results of bench, pytest-benchmark or the matrix, at any depth")
+    add("folder", metavar="FOLDER", type=Path, help="results of bench, validate, pytest-benchmark or the matrix")
     add("-o", "--output", metavar="FILE.html", type=Path, help="the page to write")
     add("--json", action="store_true", help="print the regressions, and what is behind a peer or too noisy, as JSON")
     add_threshold(parser)

@@ -19,6 +19,7 @@ SUMMARIES = {
     "info": "Show devices, versions, and which backend runs each operation.",
     "check": "Explain why a model's backward pass fails.",
     "bench": "Measure a language model, encoder or classifier, stock against patched.",
+    "validate": "Check and time the installed package on this device, and write one file to send back.",
     "compare": "Judge two result files for regressions in time and memory.",
     "dashboard": "Write a folder of benchmark results as one offline HTML page, or as JSON.",
 }

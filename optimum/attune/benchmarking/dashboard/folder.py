@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..matrix import MatrixRun, is_matrix, parse_matrix
 from ..results import ResultsError, Run, load_json, parse_run
+from ..validation.file import parts_of
 
 MAX_FILES = 20_000
 
@@ -30,8 +31,7 @@ def read_folder(folder: Path) -> tuple[list[Run], list[MatrixRun], list[str]]:
         ).as_posix()  # The page may be published, so it does not say where the folder was.
         name = name.encode(errors="backslashreplace").decode()
         try:
-            run = load_json(path, _parse)
-            read.append(replace(run, source=name) if isinstance(run, Run) else run)
+            read += [replace(run, source=name) if isinstance(run, Run) else run for run in load_json(path, _parse)]
         except ResultsError as error:
             skipped.append(name + str(error).removeprefix(os.fspath(path)))
     return [run for run in read if isinstance(run, Run)], [run for run in read if isinstance(run, MatrixRun)], skipped
@@ -42,8 +42,8 @@ def _in_counting_order(path: Path) -> list[str]:
     return [re.sub(r"\d+", lambda number: number[0].zfill(20), part) for part in path.parts]
 
 
-def _parse(document: object) -> Run | MatrixRun:
-    return parse_matrix(document) if is_matrix(document) else parse_run(document)
+def _parse(document: object) -> list[Run | MatrixRun]:
+    return [parse_matrix(part) if is_matrix(part) else parse_run(part) for part in parts_of(document)]
 
 
 def _parse_time(text: str | None) -> datetime | None:

@@ -171,7 +171,8 @@ def _attend(
         if mask.shape != (batch, 1, q_len, k_len) or mask.may_be_edited():
             mask = mask.as_tensor()
         elif mask.bias is not None:
-            mask, shared = mask.bias.to(q.device), mask.for_backend()
+            shared = mask.for_backend()
+            mask = mask.bias.to(q.device)
         elif mask.cu_seqlens is not None and batch > 1 and bias is not None:
             mask = mask.as_tensor()  # A bias cannot follow the rows when they are laid end to end.
         else:
@@ -183,7 +184,8 @@ def _attend(
                 bias = None if bias is None else bias[..., : mask.key_count]
             elif causal and cu_seqlens is None and batch == 1 and q_len == k_len:
                 cu_seqlens = options.get("cu_seq_lens_q")  # from a collator that flattens its batch
-            mask, shared = None, mask.for_backend()
+            shared = mask.for_backend()
+            mask = None
     if mask is not None:
         if not isinstance(mask, Tensor):
             raise TypeError(f"attention_mask must be a tensor under attune attention, got {type(mask).__name__}")

@@ -1,4 +1,4 @@
-"""For devices that compile every shape, as Gaudi does: training and generation in few shapes, and graph ends for lazy mode.
+"""For devices that compile every shape, as Gaudi does: few shapes, and graph ends for lazy mode.
 
 It is applied only on a machine that may have such a device, and acts only while the model is on one.
 """

@@ -1,4 +1,4 @@
-"""gsa as two passes of gated linear attention over the slots, with a softmax between them. A `form` has the classes of `gated`."""
+"""gsa as two passes of gated linear attention over the slots, with a softmax between them."""
 
 from types import ModuleType
 
@@ -14,6 +14,7 @@ HEAD_AXES = (2, 2, 2, 2, 2)
 
 
 def _start(call: Recurrence, chunks: Chunks, form: ModuleType) -> tuple[Tensor, Tensor, Memory, Memory]:
+    """`form` has the classes of `gated`."""
     initial_keys, initial_values = call.state
     q, k, v, s, g = (chunked(chunks, x, initial_keys.shape[1], initial_keys.dtype) for x in call.inputs)
     q, decays = q * call.scale, form.Decays(g)

@@ -1,4 +1,4 @@
-"""wkv6 as one pass of gated linear attention. A `form` has the classes of `gated`."""
+"""wkv6 as one pass of gated linear attention."""
 
 from types import ModuleType
 
@@ -14,6 +14,7 @@ HEAD_AXES = (2, 2, 2, 2, 0)
 
 
 def _start(call: Recurrence, chunks: Chunks, form: ModuleType) -> tuple[Tensor, Tensor, Memory]:
+    """`form` has the classes of `gated`."""
     (initial,), u = call.state, call.inputs[4]
     r, k, v, w = (chunked(chunks, x, u.shape[0], initial.dtype) for x in call.inputs[:4])
     return r * call.scale, k, form.Memory(chunks, form.Decays(w), k, v, initial, u.to(initial.dtype)[:, None])

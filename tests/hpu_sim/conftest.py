@@ -1,0 +1,1 @@
+from tests.integrations.conftest import _no_telemetry, folder  # noqa: F401
