@@ -19,6 +19,7 @@ _NOT_CALLERS = ("torch.", "tests.hpu_sim.tensors", "tests.hpu_sim.autocast", __n
 @dataclasses.dataclass
 class Log:
     reads: list = dataclasses.field(default_factory=list)  # For each wait of the host, the module that caused it.
+    fetched: int = 0  # The most elements that one transfer brought to the host.
     shapes: set = dataclasses.field(default_factory=set)  # Operations with their shapes: each is a compilation.
     events: list = dataclasses.field(default_factory=list)  # Operations' names and "mark_step", in order.
     work: list = dataclasses.field(default_factory=list)  # The same, with their shapes.
@@ -87,6 +88,7 @@ def note_operation(op, args, tensors, results):
     note(str(op), None if is_transfer else tuple((x.shape, x.dtype) for x in tensors + results))
     for log in _logs if is_read(op, args, results) else ():
         log.reads.append(_caller())
+        log.fetched = max([log.fetched, *(x.numel() for x in results if x.is_cpu)])
 
 
 class Memory:

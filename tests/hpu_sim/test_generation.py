@@ -8,8 +8,9 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache, LogitsProcessorList, StoppingCriteriaList
 
 from optimum import attune
-from optimum.attune.patches.static.steps import bucket
+from optimum.attune.runtime.graphs import bucket
 from tests.hpu_sim.log import logged
+from tests.hpu_sim.tensors import IS_LAZY
 from tests.matrix.cells import MODELS
 from tests.matrix.models import expected_and_patched, moved, prompts
 from tests.patches.tiny import relative_error
@@ -28,6 +29,13 @@ def generation_log(model, length, new_tokens, **options):
     return log
 
 
+def warm_log(model, length, new_tokens, **options):
+    """In lazy mode, that of a call which finds its step recorded."""
+    if IS_LAZY:
+        generation_log(model, length, 5, **options)
+    return generation_log(model, length, new_tokens, **options)
+
+
 def test_buckets_hold_their_length_and_waste_little():
     assert sorted({bucket(length) for length in range(1, 257)}) == [32, 48, 64, 96, 128, 192, 256]
     assert all(length <= bucket(length) < 1.5 * length for length in range(32, 5000))
@@ -37,21 +45,22 @@ def test_buckets_hold_their_length_and_waste_little():
 def test_other_prompts_and_more_tokens_in_a_bucket_need_no_new_shape(name):
     # Mistral's window is 36: it fills up during decoding.
     _, model = expected_and_patched(name, "hpu", **{"sliding_window": 36} if name == "mistral" else {})
-    first, second = generation_log(model, 5, 7 if name == "mistral" else 3), generation_log(model, 19, 9)
+    first, second = warm_log(model, 5, 7 if name == "mistral" else 3), generation_log(model, 19, 9)
     assert second.shapes <= first.shapes
-    assert len(second.reads) - len(first.reads) == (2 if name == "mistral" else 6)  # Each token's logits.
+    assert len(second.reads) - len(first.reads) == (2 if name == "mistral" else 6)  # The chosen tokens.
 
 
 @pytest.mark.parametrize("name", ["Llama", "RWKV-4", "RWKV-6"])
 def test_sampled_beams_need_no_new_shape(name):
     _, model = expected_and_patched(name, "hpu")
-    first, second = (generation_log(model, *sizes, num_beams=2, do_sample=True) for sizes in ((5, 3), (19, 6)))
+    options = {"num_beams": 2, "do_sample": True}
+    first, second = warm_log(model, 5, 3, **options), generation_log(model, 19, 6, **options)
     assert second.shapes <= first.shapes
 
 
 def test_whispers_decoder_needs_no_new_shape_per_token():
     _, model = expected_and_patched("Whisper", "hpu")
-    known = generation_log(model, 5, 3).shapes
+    known = warm_log(model, 5, 3).shapes
     few, many = (generation_log(model, 5, count).shapes - known for count in (5, 12))
     assert len(few) == len(many)  # What Whisper does with the finished sequence depends on its length.
 
@@ -161,7 +170,7 @@ def test_a_model_that_padding_could_change_is_left_and_reported(name, fields, re
     options = prompts(expected) | {"max_new_tokens": 3, **OUTPUTS}
     assert_same(model.generate(**moved(options, "hpu")), expected.generate(**options))
     (entry,) = [entry for entry in attune.patch(model).entries if entry.patch == "shapes"]
-    assert (entry.applied, "generate" in vars(model)) == (False, False)
+    assert not entry.applied
     assert reason in entry.detail
 
 

@@ -27,7 +27,7 @@ def _whisper():
 
 
 _BUILDERS = {
-    "Llama": lambda: tiny_model("llama"),
+    "Llama": lambda **fields: tiny_model("llama", **fields),
     "GPT-2": lambda: tiny_model("gpt2"),
     "Whisper": _whisper,
     "RWKV-4": lambda: _perturbed(transformers.RwkvForCausalLM(transformers.RwkvConfig(**_RECURRENT))),
@@ -42,7 +42,7 @@ def expected_and_patched(name, device, backend=None, **fields):
     The first is stock where stock is right. The recurrent ones run on the operations' definitions.
     """
     torch.manual_seed(0)
-    expected = _BUILDERS[name]() if name in _BUILDERS else tiny_model(name, **fields)
+    expected = _BUILDERS[name](**fields) if name in _BUILDERS else tiny_model(name, **fields)
     if expected.can_generate():
         expected.generation_config.eos_token_id = 1
     patched = copy.deepcopy(expected).to(device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._compat import FakeTensor
-from .hpu import bridge, shapes
+from .hpu import bridge, graphs, shapes
 
 # What a device's library adds to any module, without changing what it computes: hooks by their file, and attributes.
 IDLE_HOOKS = (bridge.NAMING_HOOKS,)
@@ -71,6 +71,13 @@ def submit_work(device: torch.device) -> None:
         found.mark_step()
 
 
+def record_deferred(step: Callable[[], object]) -> Callable[[], None]:
+    """Run `step` on a device that defers work, and return what repeats that work without Python."""
+    found = bridge.find()
+    assert not isinstance(found, str), found
+    return graphs.record(step, found.mark_step)
+
+
 def skips_padding(device: torch.device) -> bool:
     """Whether batches of ever new shapes are known to run well there."""
     return device.type in ("cpu", "cuda")
@@ -89,6 +96,8 @@ def round_length(tokens: int, device: torch.device, fineness: int = 16) -> int:
 
 def memory_of(device: torch.device) -> int:
     """In bytes; 0 where that is not known."""
+    if device.type == "hpu":
+        return torch.hpu.mem_get_info()[1]  # type: ignore[attr-defined]
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from ..backends import devices
 from ..backends.registry import all_backends, requested_name
 from ..runtime import graphs
 from .foreign import COLLECTING, calls_are_intercepted, defining_class, foreign_function, has_hooks, is_stock_class
@@ -22,7 +23,6 @@ _REPLAYABLE = (
     *("peft.tuners.lora.", "peft.utils.other", "bitsandbytes.nn.", "optimum.attune.", *COLLECTING),
     "transformers.modeling_utils",  # the hook that gradient checkpointing puts on the embeddings
 )
-_PLAIN = (nn.Parameter, Tensor)
 
 
 class Places(NamedTuple):
@@ -50,7 +50,7 @@ def fingerprint(model: nn.Module, device: torch.device) -> list[object] | str:
     for tensor in (*tensors, *[held.get(name) for held, name in places.held]):
         if tensor is None:
             found.append(None)
-        elif type(tensor) not in _PLAIN or (tensor.ndim and tensor.device != device):
+        elif not devices.is_plain(tensor) or (tensor.ndim and tensor.device != device):
             return "its weights are quantised, sharded or on several devices"
         else:
             found.append((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))

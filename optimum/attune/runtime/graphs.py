@@ -1,4 +1,4 @@
-"""Records a step's kernels once and launches them again without Python, on devices that can: CUDA graphs."""
+"""Records a step's kernels once and launches them again without Python, on devices that can: CUDA and HPU graphs."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool, foreach_copy
+from ..backends import devices
 
 SMALLEST_BUCKET = 32
 _turn = threading.RLock()
@@ -20,11 +21,13 @@ _failed: list[torch.cuda.CUDAGraph] = []  # torch's allocators may still point a
 
 def some_device_may_replay() -> bool:
     """Whether a model could be moved to such a device on this machine. It starts no driver to find out."""
-    return torch.cuda.device_count() > 0
+    return torch.cuda.device_count() > 0 or devices.some_device_may_compile_each_shape()
 
 
 def can_replay(device: torch.device) -> bool:
-    """Graphs share cuBLAS's workspace, so they run on one stream."""
+    """CUDA's graphs share cuBLAS's workspace, so they run on one stream."""
+    if devices.defers_work(device):
+        return True
     return device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
@@ -139,7 +142,7 @@ def turn_to_capture() -> Iterator[bool]:
 
 
 def capture(step: Callable[[], object], device: torch.device, pool: Any = None) -> Callable[[], None]:
-    """Record `step`, without running it, and return what replays it.
+    """Record `step` and return what replays it. Some devices run it while they record.
 
     It must have run before, so that its kernels are loaded, and must write its results into tensors that outlive it.
     """
@@ -155,6 +158,8 @@ def capture(step: Callable[[], object], device: torch.device, pool: Any = None) 
 
 
 def _record(step: Callable[[], object], device: torch.device, pool: Any) -> Callable[[], None]:
+    if devices.defers_work(device):
+        return devices.record_deferred(step)
     stream, workspaces = _lane(device)
     with torch.cuda.device(device), torch.cuda.stream(stream):
         torch.cuda.synchronize()

@@ -74,7 +74,7 @@ class Slots(DynamicLayer):
     def reorder_cache(self, beam_idx: Any) -> None:
         """Beams of one prompt have one length."""
         for x in (self.keys, self.values):
-            x.copy_(x.index_select(0, beam_idx))
+            x.copy_(x.index_select(0, beam_idx.to(x.device)))
 
     def load(self, layer: Any, columns: Tensor) -> None:
         """`columns` is `Ring.load`'s. One that a window has dropped lands in the slot that is written next."""

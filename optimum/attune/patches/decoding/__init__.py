@@ -15,7 +15,9 @@ from .loop import generate
 from .plan import decoder_of
 from .session import GRAPHS, decoder_forward
 
-_ON = "on cuda, generate replays its decoding step as a graph, if a first replay equals the ordinary step"
+_ON = (
+    "on cuda and in Gaudi's lazy mode, generate replays its step as a graph, if a first replay equals the ordinary one"
+)
 
 
 def replay_decoding(patcher: Patcher) -> None:

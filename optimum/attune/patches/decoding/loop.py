@@ -11,6 +11,7 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 from ... import _compat
 from ..._pickles import stored_as
 from ...runtime import graphs
+from ..fingerprint import fingerprint
 from ..foreign import PASSIVE, has_hooks, is_library_code
 from ..generation import Loop, mode_of
 from ..state import STATE, Wrapper, state_of
@@ -32,20 +33,20 @@ def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         state.counters.missed("decoding", "its device or stream replays no graph")
     elif mode_of(model, args, kwargs) in _MODES:
         kwargs["custom_generate"] = Loop(_decode)
-    else:
+    elif not isinstance(kwargs.get("custom_generate"), Loop):  # One of ours opens a session itself.
         state.counters.missed("decoding", "the call brings a loop or an assistant of its own")
     with graphs.working():
         return stock(model, *args, **kwargs)
 
 
 def _decode(model: Any, input_ids: Tensor, generation_config: GenerationConfig, **arguments: Any) -> Any:
-    config, decoder = generation_config, decoder_of(model)
+    config = generation_config
     loop = getattr(type(model), GENERATION_MODES_MAPPING[config.get_generation_mode()])
     if reason := _unsupported_reason(model, config, loop, arguments):
         vars(model)[STATE].counters.missed("decoding", reason)
         return loop(model, input_ids, generation_config=config, **arguments)
     config.disable_compile = True  # A static cache would have it compiled.
-    is_unwatched = not any(has_hooks(it, _HARMLESS) for it in (model, decoder, *model.children()))
+    is_unwatched = _is_unwatched(model)
     mask = arguments.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
     state = vars(model)[STATE]
     with Session(model, config, config.max_length - input_ids.shape[1] - 1, mask, is_unwatched).open() as session:
@@ -54,6 +55,24 @@ def _decode(model: Any, input_ids: Tensor, generation_config: GenerationConfig, 
         if config.do_sample and state.options.fast_sampling:
             state.counters.missed("sampling", reason)
         return loop(model, input_ids, generation_config=config, **arguments)
+
+
+def session_for(
+    model: Any, config: GenerationConfig, loop: Any, arguments: dict[str, Any], steps: int
+) -> Session | None:
+    """For a loop of another patch, which keeps its shapes in another way if its steps cannot be replayed."""
+    state = vars(model)[STATE]
+    if generate not in state.wrappers.get("generate", ()) or not graphs.can_replay(model.device):
+        return None
+    reason = _unsupported_reason(model, config, loop, arguments) or fingerprint(decoder_of(model), model.device)
+    if isinstance(reason, str):
+        state.counters.missed("decoding", reason)
+        return None
+    return Session(model, config, steps, None, _is_unwatched(model))
+
+
+def _is_unwatched(model: Any) -> bool:
+    return not any(has_hooks(it, _HARMLESS) for it in (model, decoder_of(model), *model.children()))
 
 
 def _unsupported_reason(model: Any, config: GenerationConfig, loop: Any, arguments: dict[str, Any]) -> str | None:

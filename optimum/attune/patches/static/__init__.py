@@ -41,4 +41,4 @@ def _bucket_training(patcher: Patcher, base: Any) -> None:
     heads = [it for it in patcher.ancestors(base) if isinstance(it, PreTrainedModel) and it.base_model is base]
     for model in filter(patcher.can_wrap, () if reason else (base, *heads[:1])):
         patcher.wrap(model, in_buckets, outermost=True)
-    patcher.report("buckets", base, not reason, reason or "on hpu, trains on a few padded lengths")
+    patcher.report("buckets", base, not reason, reason or "on hpu, pads its batches to a few lengths")

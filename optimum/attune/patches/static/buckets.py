@@ -1,4 +1,4 @@
-"""Pads a training batch on the right to one of a few lengths, and gives the results the caller's shape."""
+"""Pads a batch on the right to one of a few lengths, and gives the results the caller's shape."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..state import STATE, Wrapper
 from .graph_ends import between_graphs
 from .steps import is_recurrent
 
-_FIRST = "first training length"
+_FIRST = "first length"
 _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 _LABELS = ("labels", "shift_labels")
 _RESULTS = ("last_hidden_state", "hidden_states", "logits")
@@ -33,10 +33,10 @@ _HEADS = (Reads.NEXT_TOKENS, Reads.TOKENS, Reads.LAST_TOKEN, Reads.FIRST_TOKEN)
 @stored_as("buckets")
 def in_buckets(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a base model and for its head. Where the head must keep the caller's length, its base still pads."""
-    if not model.training or is_one_token(kwargs) or torch.compiler.is_compiling() or _compat.is_transformed():
+    if is_one_token(kwargs) or torch.compiler.is_compiling() or _compat.is_transformed():
         return forward(model, *args, **kwargs)
     inputs = by_name(model, args, kwargs) if devices.compiles_each_shape(model.device) else None
-    if inputs is None or (tokens := whole_sequences(inputs)) is None:
+    if inputs is None or (tokens := whole_sequences(inputs)) is None or _is_prompt(inputs):
         return forward(model, *args, **kwargs)
     base, length = model.base_model, tokens.shape[1]
     state, room = getattr(base, STATE), min(devices.training_length(length, tokens.device), _most_tokens(base))
@@ -58,6 +58,11 @@ def in_buckets(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> An
     for name in [name for name, it in outputs.items() if isinstance(it, DynamicCache)]:
         outputs[name] = _cut_cache(outputs[name], base.config, length)
     return outputs.to_tuple() if inputs.get("return_dict", model.config.return_dict) is False else outputs
+
+
+def _is_prompt(inputs: dict[str, Any]) -> bool:
+    """`generate` pads its own, on the left."""
+    return not torch.is_grad_enabled() and bool(inputs.get("use_cache"))
 
 
 def _most_tokens(base: Any) -> int:

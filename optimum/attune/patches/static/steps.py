@@ -73,13 +73,15 @@ class Steps:
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
         # A decoder's prompt after an encoder is a few fixed tokens, and it counts positions by its cache.
         self.padding = 0 if self.prefix else bucket(prompt_length) - prompt_length
-        self.capacity = bucket(self.padding + max_length)
+        self.longest, self.capacity = self.padding + max_length, 0
         self.has_started = False
 
-    def static(self, cache: Any) -> Any:
-        """What replaces the empty cache that `generate` made."""
-        static = StaticCache(config=self.model.config.get_text_config(decoder=True), max_cache_len=self.capacity)
-        return EncoderDecoderCache(static, cache.cross_attention_cache) if self.prefix else static
+    def new_cache(self, cache: Any, is_static: bool) -> Any:
+        """What replaces the empty one that `generate` made. A recorded step brings fixed slots of its own."""
+        config = self.model.config.get_text_config(decoder=True)
+        self.capacity = bucket(self.longest) if is_static else 0
+        own = StaticCache(config=config, max_cache_len=self.capacity) if is_static else DynamicCache(config=config)
+        return EncoderDecoderCache(own, cache.cross_attention_cache) if self.prefix else own
 
     def __call__(self, input_ids: Tensor, next_sequence_length: int | None = None, **inputs: Any) -> dict[str, Any]:
         mask_name, positions_name = f"{self.prefix}attention_mask", f"{self.prefix}position_ids"
@@ -100,4 +102,4 @@ class Steps:
     def _mask(self, mask: Tensor) -> Tensor | None:
         if is_recurrent(self.model):
             return None if self.has_started else self._new_tokens(mask)
-        return pad(mask, (self.padding, self.capacity - self.padding - mask.shape[1])).to(self.device)
+        return pad(mask, (self.padding, max(0, self.capacity - self.padding - mask.shape[1]))).to(self.device)
