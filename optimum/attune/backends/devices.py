@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from .._compat import FakeTensor
-from .hpu import bridge
+from .hpu import bridge, graphs, shapes
+
+# What a device's library adds to any module, without changing what it computes: hooks by their file, and attributes.
+IDLE_HOOKS = (bridge.NAMING_HOOKS,)
+IDLE_ATTRIBUTES = bridge.MODULE_NOTES
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether it is an ordinary tensor or parameter, and not one that is sharded, quantised or traced."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) or bridge.is_parameter_class(type(tensor))
 
 
 def reads_are_free(tensor: torch.Tensor) -> bool:
@@ -41,6 +50,11 @@ def compiles_each_shape(device: torch.device) -> bool:
     return device.type == "hpu"
 
 
+def training_length(tokens: int, device: torch.device) -> int:
+    """The length that a batch is padded to, so that shapes repeat there."""
+    return shapes.training_length(tokens) if compiles_each_shape(device) else tokens
+
+
 def some_device_may_compile_each_shape() -> bool:
     """Whether a model could be moved to such a device on this machine. It loads nothing to find out."""
     return bridge.is_installed()
@@ -55,6 +69,13 @@ def submit_work(device: torch.device) -> None:
     """End the graph that such a device is recording, and start it. This does not wait."""
     if defers_work(device) and not isinstance(found := bridge.find(), str):
         found.mark_step()
+
+
+def record_deferred(step: Callable[[], object]) -> Callable[[], None]:
+    """Run `step` on a device that defers work, and return what repeats that work without Python."""
+    found = bridge.find()
+    assert not isinstance(found, str), found
+    return graphs.record(step, found.mark_step)
 
 
 def skips_padding(device: torch.device) -> bool:
@@ -75,6 +96,8 @@ def round_length(tokens: int, device: torch.device, fineness: int = 16) -> int:
 
 def memory_of(device: torch.device) -> int:
     """In bytes; 0 where that is not known."""
+    if device.type == "hpu":
+        return torch.hpu.mem_get_info()[1]  # type: ignore[attr-defined]
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
