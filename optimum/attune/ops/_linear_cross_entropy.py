@@ -1,7 +1,7 @@
 """Cross-entropy on a linear head, without the matrix of logits."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     softcap: float | None = None,
     divisor: Tensor | float | None = None,
+    most_scored: Callable[[], int | None] | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """The cross-entropy of `hidden @ weight.T`, summed over tokens and divided: a float32 scalar, or a float64 one.
@@ -37,6 +38,8 @@ def linear_cross_entropy(
         ignore_index: The target of a token that adds nothing to the loss or to a gradient.
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         divisor: By default the number of tokens that are not ignored.
+        most_scored: Gives a bound on the tokens that are not ignored, if it knows that all targets are in range. That
+            spares a wait for the device.
         backend: The backend's name; None chooses one.
     """
     hidden, weight, softcap = checked_head(hidden, weight, targets, softcap)
@@ -52,7 +55,14 @@ def linear_cross_entropy(
     width = operator.index(hidden.shape[1])
     chosen = registry.select(("linear_cross_entropy", hidden.device, hidden.dtype, width, width), features, backend)
     return chosen.linear_cross_entropy(  # type: ignore[attr-defined]
-        hidden, weight, targets, terms, ignore_index=operator.index(ignore_index), softcap=softcap, divisor=divisor
+        hidden,
+        weight,
+        targets,
+        terms,
+        ignore_index=operator.index(ignore_index),
+        softcap=softcap,
+        divisor=divisor,
+        most_scored=most_scored,
     )
 
 
@@ -84,6 +94,7 @@ def _reference(
     ignore_index: int,
     softcap: float | None,
     divisor: Tensor | float | None,
+    most_scored: object = None,
 ) -> Tensor:
     """From the whole matrix of logits."""
     logits = torch.nn.functional.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))

@@ -3,6 +3,8 @@
 Tensors' contents are left out, since a replay reads them anew.
 """
 
+import operator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,6 @@ from ..runtime import graphs
 from .foreign import COLLECTING, calls_are_intercepted, defining_class, foreign_function, has_hooks, is_stock_class
 from .layers.projection import dequantiser
 from .snapshot import remembered
-from .state import STATE
 
 # Code that does the same in every call. Any other may count, log or branch, so it has to run each time.
 _REPLAYABLE = (
@@ -23,6 +24,7 @@ _REPLAYABLE = (
     *("peft.tuners.lora.", "peft.utils.other", "bitsandbytes.nn.", "optimum.attune.", *COLLECTING),
     "transformers.modeling_utils",  # the hook that gradient checkpointing puts on the embeddings
 )
+_layout = operator.attrgetter("device", "dtype", "shape")
 
 
 class Places(NamedTuple):
@@ -35,35 +37,30 @@ class Places(NamedTuple):
     quantised: list[tuple[dict[str, Any], str]]
 
 
-def fingerprint(model: nn.Module, device: torch.device) -> list[object] | str:
-    """A text says what a replay would skip that has to happen in every call, such as a hook."""
+def fingerprint(model: nn.Module, device: torch.device, places: Places | str | None = None) -> list[object] | str:
+    """A text says what a replay would skip that has to happen in every call, such as a hook.
+
+    A caller that notices edits of the model itself brings its `places`.
+    """
     if _compat.len_torch_dispatch_stack() or calls_are_intercepted():
         return "a mode intercepts torch's operations"
-    if isinstance(places := remembered(model, _examine, _watched), str):
+    if isinstance(places := places or remembered(model, places_of, _watched), str):
         return places
     found: list[object] = [places.token, device, graphs.settings(device), requested_name(), *all_backends().values()]
     for table in places.tables:
         if has_hooks(table, _REPLAYABLE):
             return f"{type(table).__name__} has a hook or a replaced forward"
         found += (type(table), *(it for it in vars(table).values() if isinstance(it, (int, float))))
-    tensors = [vars(model)[kind].get(name) if kind else vars(model)[name] for kind, name in places.own]
-    for tensor in (*tensors, *[held.get(name) for held, name in places.held]):
-        if tensor is None:
-            found.append(None)
-        elif not devices.is_plain(tensor) or (tensor.ndim and tensor.device != device):
-            return "its weights are quantised, sharded or on several devices"
-        else:
-            found.append((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
-            if not tensor.ndim and type(tensor) is Tensor:
-                # A scalar buffer becomes a Python float, and kernels are handed the value of one on another device.
-                is_here = tensor.device == device
-                found.append(tensor.is_inference() or _compat.version_of(tensor) if is_here else tensor.item())
-    return found + [held[name].data_ptr() for held, name in places.quantised]
-
-
-def places_of(model: nn.Module) -> Places:
-    """Right after `fingerprint` has found no fault."""
-    return vars(model)[STATE].caches[_examine][0][1]
+    tensors: list[Any] = [(vars(model)[kind] if kind else vars(model)).get(name) for kind, name in places.own]
+    tensors = [it for it in (*tensors, *[held.get(name) for held, name in places.held]) if it is not None]
+    scalars, layouts = [it for it in tensors if not it.ndim and type(it) is Tensor], list(map(_layout, tensors))
+    is_plain = all(map(devices.is_plain, dict(zip(map(type, tensors), tensors, strict=True)).values()))
+    if not is_plain or {place for place, _, shape in layouts if shape} - {device}:
+        return "its weights are quantised, sharded or on several devices"
+    # A scalar buffer becomes a Python float, and kernels are handed the value of one on another device.
+    found += (it.is_inference() or _compat.version_of(it) if it.device == device else it.item() for it in scalars)
+    found += (held[name].data_ptr() for held, name in places.quantised)
+    return [*found, layouts, list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))]
 
 
 def _tables(model: nn.Module) -> list[nn.Module]:
@@ -76,10 +73,11 @@ def _watched(model: nn.Module) -> list[nn.Module]:
     return [it for it in model.modules() if it not in tables]
 
 
-def _examine(model: Any) -> Places | str:
-    """The root's own hooks and wrappers run around the graph."""
-    places = Places(object(), _tables(model), [], [], [])
-    for module in model.modules():
+def places_of(model: Any, outside: Container[nn.Module] = ()) -> Places | str:
+    """The root's own hooks and wrappers run around the graph, as do the modules `outside`."""
+    modules = [it for it in model.modules() if it not in outside]
+    places = Places(object(), [it for it in _tables(model) if it not in outside], [], [], [])
+    for module in modules:
         if module is not model and module not in places.tables and has_hooks(module, _REPLAYABLE):
             return f"{type(module).__name__} has a hook or a replaced forward"
         if name := foreign_function(module):
@@ -92,7 +90,7 @@ def _examine(model: Any) -> Places | str:
             else:
                 chosen = places.quantised if is_quantised and name == "weight" else places.held
                 chosen.append((fields[kind] if kind else fields, name))
-    for kind in {type(module) for module in model.modules()}:
-        if not defining_class(kind).__module__.startswith(_REPLAYABLE) or not is_stock_class(kind):
-            return f"{kind.__name__} has code that must run in every call"
+    for it in {type(module) for module in modules}:
+        if not defining_class(it).__module__.startswith(_REPLAYABLE) or not is_stock_class(it):
+            return f"{it.__name__} has code that must run in every call"
     return places

@@ -128,7 +128,8 @@ class Memory:
         if self.layout.source:
             across = zip(*(with_keys(it.cross_attention_cache) for it in (self._cache, cache)), strict=True)
             for twin, layer in across:
-                _fill(twin.keys, 2, layer.keys), _fill(twin.values, 2, layer.values)
+                _fill(twin.keys, 2, layer.keys)
+                _fill(twin.values, 2, layer.values)
             for name, x in _sources(inputs).items():
                 _fill(self._sources[name], 1, x)
 

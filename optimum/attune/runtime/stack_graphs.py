@@ -25,6 +25,7 @@ class StackCall(NamedTuple):
     tensors: Sequence[Tensor]  # Only the first may need a gradient.
     places: Sequence[Place]  # of the parameters that train
     redraws: bool  # Its backward pass draws the forward pass's random numbers again.
+    tokens: int  # Any after these only ride along, and get no gradient.
 
     def trains(self) -> bool:
         return torch.is_grad_enabled() and (bool(self.places) or self.tensors[0].requires_grad)
@@ -50,7 +51,7 @@ class StackCall(NamedTuple):
 def backward(outputs: Sequence[Tensor], d_outputs: Sequence[Tensor | None], leaves: list[Tensor]) -> list[Any]:
     pairs = [it for it in zip(outputs, d_outputs, strict=False) if it[1] is not None]
     with torch.autocast(outputs[0].device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        torch.autograd.backward([it for it, _ in pairs], [it for _, it in pairs])  # type: ignore[misc]
     return [it.grad for it in leaves]
 
 
@@ -144,7 +145,8 @@ class StackRecording:
     def backward(self, d_output: Tensor) -> list[Tensor | None]:
         self.d_output.copy_(d_output)  # type: ignore[union-attr]
         self._backward()  # type: ignore[misc]
-        found, copies = [it for it in self.gradients if it is not None], {}
+        found = [it for it in self.gradients if it is not None]
+        copies: dict[int, Tensor] = {}
         for dtype in {it.dtype for it in found}:  # One call allocates and fills all of a dtype.
             alike = [it for it in found if it.dtype is dtype]
             copies.update(zip(map(id, alike), _compat.foreach_mul(alike, 1.0), strict=True))
@@ -197,7 +199,7 @@ def ordinary_results(call: StackCall) -> tuple[Results, int]:
         before = graphs.allocated(device)
         outputs = call.run(leaves[0], *call.tensors[1:])
         kept = graphs.allocated(device) - before
-        gradients = backward(outputs, [_probe(outputs[0])], leaves) if call.trains() else []
+        gradients = backward(outputs, [_probe(outputs[0], call.tokens)], leaves) if call.trains() else []
     return Results([it.detach() for it in outputs], gradients), kept
 
 
@@ -208,13 +210,14 @@ def agrees(recording: StackRecording, call: StackCall, expected: Results) -> boo
         found: list[Any] = list(recording.forward(call.tensors))
     if expected.gradients:
         with graphs.forked_generator(device):
-            found += recording.backward(_probe(found[0]))
+            found += recording.backward(_probe(found[0], call.tokens))
     pairs = [it for it in zip(found, (*expected.outputs, *expected.gradients), strict=True) if it[1] is not None]
     count = len(expected.outputs)
     return all(graphs.are_close(*zip(*part, strict=True)) for part in (pairs[:count], pairs[count:]) if part)
 
 
-def _probe(hidden: Tensor) -> Tensor:
+def _probe(hidden: Tensor, tokens: int) -> Tensor:
     """Small enough for float16, and drawn from no generator."""
     numbers = torch.arange(hidden.numel(), device=hidden.device).remainder(1009).float()
+    numbers[tokens * hidden.shape[2:].numel() :] = 0
     return (numbers.square().sin() / math.sqrt(hidden.shape[1])).view(hidden.shape).to(hidden.dtype)

@@ -161,11 +161,11 @@ def compile_experts(capability, experts, width, inner, tokens=3, dtype="float16"
 def compile_decoding(capability, rows, hidden=2048, dim=64, dtype="bfloat16"):
     """A Llama's layer, LayerNorm with biases, a long cache, and sampling."""
     zeros = functools.partial(torch.zeros, dtype=getattr(torch, dtype))
-    x, weight, keys = zeros(rows, 1, hidden), zeros(512, hidden), zeros(rows, 2, 1024, dim)
+    x, weight, keys = zeros(1, 1, hidden), zeros(512, hidden), zeros(rows, 2, 256, dim)
     with compiling(capability) as kernels:
         projection.project(x, [weight] * 3, [None] * 3, projection.Norm(weight[0], None, 1e-5, "rms"))
         projection.project(x, [weight] * 2, [weight[0]] * 2, projection.Norm(*weight[:2], 1e-5, "layer"), "silu")
-        projection.project(x, [weight], [None], residual=zeros(rows, 1, 512))
+        projection.project(x, [weight], [None], residual=zeros(1, 1, 512))
         new, table = (zeros(rows, it, 1, dim) for it in (8, 2, 2)), zeros(rows, 1, dim)
         options = {"scale": 0.1, "softcap": 5.0, "style": RotaryStyle()}
         attention.attend(*new, keys, keys, torch.zeros(rows, dtype=torch.long), table, table, **options)

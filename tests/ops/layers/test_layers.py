@@ -263,3 +263,11 @@ X, TABLE = torch.ones(2, 3, 4, 8), torch.ones(1, 4, 8)
 def test_a_bad_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 20), (1300, 70)])
+def test_column_sums(shape, draw):
+    from optimum.attune.backends.triton.layers.sums import column_sums
+
+    x = draw(*shape).detach()
+    torch.testing.assert_close(column_sums(x, torch.float32), x.double().sum(0).float(), rtol=1e-4, atol=1e-4)

@@ -45,15 +45,26 @@ def test_cached_attention(case, device):
 
 @pytest.mark.parametrize(
     ("family", "rows", "launches"),
-    [("llama", 1, 5), ("qwen2", 3, 5), ("phi3", 1, 5), ("starcoder2", 2, 5), ("gemma2", 1, 7), ("olmo2", 1, 9)],
+    [
+        ("llama", 1, 5),
+        ("qwen2", 1, 5),
+        ("llama", 3, 4),
+        ("phi3", 1, 5),
+        ("starcoder2", 1, 5),
+        ("gemma2", 1, 7),
+        ("olmo2", 1, 9),
+    ],
 )
 def test_a_layer_takes_few_launches(family, rows, launches, device, monkeypatch):
+    """Those of our own kernels. Several rows leave the products to torch."""
     from optimum.attune.backends.triton import launching
+    from optimum.attune.backends.triton.decoding import attention
 
     sizes = {"num_hidden_layers": 1, "intermediate_size": 40, "hidden_size": 48, "head_dim": 12}
     kinds = {"layer_types": ["full_attention"]} if family in ("qwen2", "gemma2") else {}
     stock = tiny_model(family, "eager", **sizes, **kinds).to(device)
     names, launch = [], launching.Launcher.__call__
+    monkeypatch.setattr(attention, "SHORTEST_SHARE", 1024)
     monkeypatch.setattr(launching.Launcher, "__call__", lambda it, *rest: names.append(it) or launch(it, *rest))
     per_step = []
 

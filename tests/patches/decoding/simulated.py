@@ -88,6 +88,7 @@ def counted_graphs(device, record=None, trains=False):
     record = graphs._record if device.type == "cuda" else record or record_operations
     if device.type != "cuda":
         stand_ins = {"some_device_may_replay": lambda: True, "can_replay": lambda device: True}
+    if device.type != "cuda" or not trains:
         stand_ins["records_training"] = lambda device: trains
 
     def counting_record(step, *arguments):

@@ -12,6 +12,7 @@ from optimum import attune
 from optimum.attune.patches.padding import recorded
 from optimum.attune.patches.state import state_of
 from optimum.attune.runtime import graphs, stack_store
+from tests.patches.decoding.pairs import assert_generates_alike
 from tests.patches.decoding.simulated import counted_graphs
 from tests.patches.tiny import VOCABULARY, gradients, relative_error, stock_and_patched
 
@@ -58,6 +59,23 @@ def test_new_lengths_replay_one_recording(family, device, counts):
     assert_steps_alike(models, plain_loss, range(EARLY + 3))
     assert (path(models[1]).taken, counts.captures) == (3, 2)
     assert attune.stats(models[1]).paths["attention"].taken == 2 * (EARLY + 3)
+
+
+def test_riders_whose_embedding_is_zero_do_not_fail_the_check(device):
+    """Each norm of zeros multiplies a gradient by a thousand."""
+    models = pair("llama", device, num_hidden_layers=12)
+    for model in models:
+        model.get_input_embeddings().weight.data[0] = 0
+    assert_steps_alike(models, plain_loss, range(EARLY + 1))
+    assert path(models[1]).taken == 1
+
+
+def test_prompts_are_replayed_before_a_replayed_decoding(device):
+    stock, model = stock_and_patched("llama", device)
+    for seed in range(EARLY + 2):
+        inputs = {name: it.flip(1) for name, it in batch(model, seed).items() if name != "labels"}
+        assert_generates_alike(stock, model, inputs)
+    assert path(model).taken == 2
 
 
 def test_sizes_share_a_lane_and_a_larger_one_begins_anew(device, counts):

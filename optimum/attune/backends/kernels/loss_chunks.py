@@ -5,13 +5,13 @@ computes them there, and the backward pass only scales them: three matrix produc
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat import DisableAutocast
+from ..._compat import DisableAutocast, assert_async
 from .. import devices
 from ..base import OPERATIONS
 from .observers import unobserved
@@ -45,6 +45,7 @@ class ChunkedLoss:
     def linear_cross_entropy(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, terms: Sequence[tuple[Tensor, Tensor]], *,
         ignore_index: int, softcap: float | None, divisor: Tensor | float | None,
+        most_scored: Callable[[], int | None] | None = None,
     ) -> Tensor:  # fmt: skip
         # A compiled graph always holds the operation: choosing by length there would recompile as lengths change.
         if not torch.compiler.is_compiling() and _whole_is_cheaper(hidden.shape[0], *weight.shape):
@@ -52,7 +53,8 @@ class ChunkedLoss:
             return whole(hidden, weight, targets, terms, ignore_index=ignore_index, softcap=softcap, divisor=divisor)
         factors = [hidden, weight, *(x for term in terms for x in term)]
         wants = [torch.is_grad_enabled() and x.requires_grad for x in factors]
-        total = _summed_loss(self.name, factors, targets, ignore_index, softcap, wants)[0]
+        most = most_scored() if most_scored is not None and self.read_pays(targets, weight) else None
+        total = _summed_loss(self.name, factors, targets, ignore_index, softcap, wants, most)[0]
         count = (targets != ignore_index).sum()
         # With every token ignored the mean is NaN, as torch's is, but its gradients are zero.
         return torch.where(count > 0, total, 0.0) / (count if divisor is None else divisor)
@@ -110,15 +112,17 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _scored_rows(targets: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
-    """The tokens that count, unless too few are ignored to be worth a copy of the others. One host read."""
+def _scored_rows(targets: Tensor, ignore_index: int, vocabulary: int, count: int | None) -> Tensor | None:
+    """The tokens that count, unless too few are ignored to be worth a copy of the others. Without `count`, one read."""
     scored = targets != ignore_index
-    strays = scored & ((targets < 0) | (targets >= vocabulary))
-    count, stray_count = torch.stack([scored, strays]).sum(1).tolist()
-    if stray_count:
-        raise IndexError(
-            f"label {int(targets[strays][0])} is neither below {vocabulary} nor ignore_index, {ignore_index}"
-        )
+    if count is None:
+        strays = scored & ((targets < 0) | (targets >= vocabulary))
+        count, stray_count = torch.stack([scored, strays]).sum(1).tolist()
+        if stray_count:
+            label = int(targets[strays][0])
+            raise IndexError(f"label {label} is neither below {vocabulary} nor ignore_index, {ignore_index}")
+    else:
+        assert_async(scored.sum() <= count, "the model scores more tokens than it has labels")
     count = devices.round_length(count, targets.device, fineness=8)  # Ignored tokens fill the rest.
     if 32 * count >= 31 * len(targets):
         return None
@@ -166,17 +170,19 @@ def _in_chunks(
 # summed loss and then its gradients, of which one that is not wanted is empty.
 torch.library.define(
     "attune::linear_cross_entropy",
-    "(str backend, Tensor[] factors, Tensor targets, int ignore_index, float? softcap, bool[] wants) -> Tensor[]",
+    "(str backend, Tensor[] factors, Tensor targets, int ignore_index, float? softcap, bool[] wants, "
+    "int? most_scored=None) -> Tensor[]",
 )
 _summed_loss = torch.ops.attune.linear_cross_entropy.default
 
 
 @torch.library.impl("attune::linear_cross_entropy", "default")
 def _forward(
-    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool]
-) -> list[Tensor]:
+    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool],
+    most_scored: int | None = None,
+) -> list[Tensor]:  # fmt: skip
     backend, options, weight = owners[name], (ignore_index, softcap, wants), factors[1]
-    rows = _scored_rows(targets, ignore_index, len(weight)) if backend.read_pays(targets, weight) else None
+    rows = _scored_rows(targets, ignore_index, len(weight), most_scored) if backend.read_pays(targets, weight) else None
     with DisableAutocast():
         if rows is None:
             return _in_chunks(backend, factors, targets.contiguous(), *options)
@@ -189,14 +195,15 @@ def _forward(
 
 @torch.library.register_fake("attune::linear_cross_entropy")
 def _forward_shapes(
-    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool]
-) -> list[Tensor]:
+    name: str, factors: list[Tensor], targets: Tensor, ignore_index: int, softcap: float | None, wants: list[bool],
+    most_scored: int | None = None,
+) -> list[Tensor]:  # fmt: skip
     gradients = _empty_gradients(factors, wants)
     return [gradients[1].new_empty(()), *gradients]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.wants = inputs[-1]
+    ctx.wants = inputs[5]
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -217,7 +224,7 @@ def _backward(ctx: Any, d_results: list[Tensor | None]) -> tuple[Any, ...]:
         _scaled(gradient, d_loss, kept[0].dtype) if wanted and d_loss is not None else None
         for gradient, wanted in zip(kept, ctx.wants, strict=True)
     ]
-    return None, d_factors, None, None, None, None
+    return None, d_factors, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 torch.library.register_autograd("attune::linear_cross_entropy", _backward, setup_context=_save)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad as pad_columns
 from transformers import EosTokenCriteria, GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 from ... import _compat
@@ -19,6 +20,7 @@ from ..state import STATE
 from .session import Session
 
 POLL = 4  # tokens between two looks at the rows' ends, if nothing could notice the steps in between
+_GROWING = {"attention_mask", "position_ids", "decoder_attention_mask", "decoder_position_ids"}
 _WARPERS = {
     transformers.MinPLogitsWarper: "min_p",
     transformers.TopPLogitsWarper: "top_p",
@@ -51,16 +53,16 @@ def run_ahead(
     stops = stopping_criteria[1].eos_token_id.to(device).flatten() if len(stopping_criteria) > 1 else None
     pad = None if stops is None else _compat.pad_token_of(config).to(device)
     has_ended = torch.zeros(rows, dtype=torch.bool, device=device)
-    sequences, length = input_ids.long(), start
+    sequences, length, growing = pad_columns(input_ids.long(), (0, end - start)), start, None
 
     outputs = model._prefill(input_ids, config, inputs, is_first_iteration=True)
     with getattr(model, _compat.DECODING_SETTINGS, contextlib.nullcontext)():
         while True:
-            tokens = choose(sequences, outputs.logits[:, -1])
+            tokens = choose(sequences[:, :length], outputs.logits[:, -1])
             if stops is not None:
                 tokens = torch.where(has_ended, pad, tokens)  # type: ignore[arg-type]
                 has_ended |= tokens == stops if len(stops) == 1 else torch.isin(tokens, stops)
-            sequences, length = torch.cat([sequences, tokens[:, None]], 1), length + 1
+            sequences[:, length], length = tokens, length + 1
             if length >= end:
                 break
             is_replayed = session.recording is not None
@@ -68,8 +70,13 @@ def run_ahead(
             ends = devices.read_later(has_ended) if looks else None
             if ends is not None and not is_replayed and ends().all():
                 break
-            inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
-            step = model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **inputs)
+            if growing is not None and is_replayed:
+                inputs |= {name: it[..., : it.shape[-1] - end + length] for name, it in growing.items()}
+            else:
+                earlier = dict(inputs)
+                inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
+                growing = _to_the_end(model, earlier, inputs, end - length) if is_replayed else None
+            step = model.prepare_inputs_for_generation(sequences[:, :length], next_sequence_length=1, **inputs)
             outputs = model(**step, return_dict=True)
             if ends is not None and ends().all():
                 break
@@ -77,6 +84,17 @@ def run_ahead(
         is_stop = torch.isin(sequences[:, start:], stops)
         length = start + int((is_stop.cumsum(1) == is_stop).sum(1).max())
     return sequences[:, :length].contiguous()
+
+
+def _to_the_end(model: Any, earlier: dict[str, Any], inputs: dict[str, Any], steps: int) -> dict[str, Tensor] | None:
+    """The mask and the positions after that many more steps, if a step changes nothing else. Each then takes a view."""
+    changed = {name: it for name, it in inputs.items() if it is not earlier.get(name)}
+    update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
+    if update is not GenerationMixin._update_model_kwargs_for_generation or not changed.keys() <= _GROWING:
+        return None
+    counts = torch.arange(1, steps + 1, device=model.device)
+    tails = {name: it[..., -1:] + counts * ("position" in name) for name, it in changed.items()}
+    return {name: torch.cat([it, tails[name].to(it.dtype)], -1) for name, it in changed.items()}
 
 
 class _Chooser:

@@ -38,7 +38,10 @@ def run_prompt(forward: Callable[..., Any], model: Any, inputs: dict[str, Any], 
     firsts, sources = (on_device(it, tensors["input_ids"].device) for it in found)
     output = forward(**inputs | {key: it[firsts] if len(it) > 1 else it for key, it in tensors.items()})
     for field, it in list(output.items()):
-        it.reorder_cache(sources) if isinstance(it, DynamicCache) else output.__setitem__(field, it[sources])
+        if isinstance(it, Tensor):
+            output[field] = it[sources]
+        else:
+            it.reorder_cache(sources)
     vars(decoder)[STATE].counters.took("prefixes")
     return output
 

@@ -115,7 +115,7 @@ class Session:
     def _start(self, forward: Callable[..., Any], inputs: dict[str, Any], name: str, cache: Any) -> Any:
         """Take up a recording, or else take the ordinary step beside a new one's. None if neither can be done."""
         on_trial, self._on_trial = self._on_trial, None
-        capacity = on_trial and on_trial.memory.layout.capacity
+        capacity = None if on_trial is None else on_trial.memory.layout.capacity
         plan = plan_for(self._decoder, inputs, name, cache, self._mask, self._steps_left + 1, capacity)
         current = plan if isinstance(plan, str) else fingerprint(self._decoder, plan.tokens.device)
         if isinstance(plan, str) or isinstance(current, str):

@@ -136,7 +136,7 @@ def _attend_token(
         if slots.ring is mask.ring and not mask.ring.has_holes and mask.built is None:
             backend = cached_attention_backend(fusing.request, q, k, v, slots.keys, cos, style)
     if backend is None:
-        q, k = (q, k) if plan.rotary is None else _turned(plan.rotary, fusing, q, k, cos, sin)
+        q, k = (q, k) if plan.rotary is None else _turned(plan.rotary, fusing, q, k, *tables)
         return attend(fusing, attention, q, k, v, mask, cache, *others)
     held = slots.keys, slots.values, mask.ring.lengths  # type: ignore[union-attr]
     return backend.cached_attention(

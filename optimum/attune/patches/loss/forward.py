@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._pickles import stored_as
+from ...backends import devices
 from ...backends.registry import all_backends
 from ...ops._checks import autocast_is_on
 from ...ops._linear_cross_entropy import linear_cross_entropy
+from ...runtime.batch import can_read
 from ..calls import by_name
 from ..layers.projection import terms_of
 from ..state import STATE, Wrapper
@@ -43,7 +45,7 @@ def loss_forward(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> 
     if reason := call_reason(model, given) or reason_now(model):
         outputs = forward(model, *args, **kwargs)
     else:
-        outputs, reason = _without_logits(forward, model, args, kwargs)
+        outputs, reason = _without_logits(forward, model, args, kwargs, _labels_ahead(given))
     if is_counted and reason is None:
         state.counters.took("loss")
     elif is_counted and torch.is_grad_enabled():
@@ -78,13 +80,28 @@ class _DeferredHead(nn.Module):
         return Logits(self.head, hidden, dtype, self.loss, self.uses)
 
 
-def _without_logits(forward: Wrapper, model: Any, args: Any, kwargs: Any) -> tuple[Any, str | None]:
+def _labels_ahead(given: dict[str, Any]) -> Any:
+    """They travel to the host before the layers' work is queued, so that the loss need not wait for that."""
+    labels: Any = given.get("labels") if given.get("shift_labels") is None else given["shift_labels"]
+    is_worth = isinstance(labels, Tensor) and not devices.reads_are_free(labels) and can_read(labels)
+    return devices.read_later(labels) if is_worth else None
+
+
+def _most_scored(labels: Any, ignore_index: int, vocabulary: int) -> int | None:
+    values = labels()
+    scored = values[values != ignore_index]
+    return len(scored) if ((scored >= 0) & (scored < vocabulary)).all() else None
+
+
+def _without_logits(forward: Wrapper, model: Any, args: Any, kwargs: Any, labels: Any) -> tuple[Any, str | None]:
     """The outputs, and why they have logits after all."""
     state = getattr(model, STATE)
     path, _, name = state.settings[HEAD].rpartition(".")
     children = model.get_submodule(path)._modules
     head = children[name]
-    deferred = children[name] = _DeferredHead(head, functools.partial(_loss, loss_backend(state.options.backend)))
+    deferred = children[name] = _DeferredHead(
+        head, functools.partial(_loss, loss_backend(state.options.backend), labels)
+    )
     try:
         outputs = forward(model, *args, **kwargs)
     finally:
@@ -95,7 +112,9 @@ def _without_logits(forward: Wrapper, model: Any, args: Any, kwargs: Any) -> tup
     return type(outputs)(**values), "its forward does more with the logits than to scale, cap and score them"
 
 
-def _loss(backend: str | None, logits: Logits, targets: Tensor, ignore_index: int, divisor: float | None) -> Tensor:
+def _loss(
+    backend: str | None, labels: Any, logits: Logits, targets: Tensor, ignore_index: int, divisor: float | None
+) -> Tensor:
     head, factor = logits.head, logits.factor()
 
     def loss_of(hidden: Tensor) -> Tensor:
@@ -113,6 +132,7 @@ def _loss(backend: str | None, logits: Logits, targets: Tensor, ignore_index: in
             ignore_index=ignore_index,
             softcap=logits.cap,
             divisor=divisor,
+            most_scored=labels and functools.partial(_most_scored, labels, ignore_index, logits.columns),
             backend=backend,
         )
 

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ... import _compat
 from ...backends.registry import requested_name, use_backend
+from ...families import family_of
 from ...runtime import graphs
 from ...runtime.batch import Batch
 from ...runtime.packing import CollectingCache
@@ -26,6 +27,7 @@ from .reasons import may_record
 STACKS = "stacks"
 # A layer's weights times the tokens, up to which an H100 is quicker than Python. Adapters add much Python, and no work.
 MOST_WORK, MOST_ADAPTED_WORK = 2**37, 2**40
+FINE_WORK = 2**35  # From here the device takes as long as the host, so riders cost time.
 _COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -65,21 +67,15 @@ def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Var
     store: StackStore = state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
     facts: Any = batch.plans
     if STACKS not in facts:
-        weights = [
-            it for module in base.modules() if not isinstance(module, nn.Embedding) for it in module.parameters(False)
-        ]
-        per_layer = sum(it.numel() for it in weights) // max(1, getattr(base.config, "num_hidden_layers", 1))
-        is_adapted = 0 < sum(it.numel() for it in weights if it.requires_grad) < sum(it.numel() for it in weights) / 10
-        facts[STACKS] = per_layer, is_adapted, is_random(base)
-    count = int(batch.kept.sum()) - batch.repeats
-    work, limit = facts[STACKS][0] * count, MOST_ADAPTED_WORK if facts[STACKS][1] else MOST_WORK
+        facts[STACKS] = _facts(base)
+    places, weights, is_adapted, _ = facts[STACKS]
+    work, limit = weights * (int(batch.kept.sum()) - batch.repeats), MOST_ADAPTED_WORK if is_adapted else MOST_WORK
     # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
     if work > limit * (4 if any(it.lanes for it in store.variants) else 1) and not state.options.graph_layers:
         return "the device has enough work to hide the host's"
-    if isinstance(current := fingerprint(base, tokens.device), str):
+    if isinstance(current := fingerprint(base, tokens.device, places), str):
         store.variants.clear()
         return current
-    places = places_of(base)
     if any(kind == "_parameters" for kind, _ in places.own):
         return "it has parameters outside its modules"
     is_on = torch.is_grad_enabled()
@@ -90,7 +86,23 @@ def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Var
     if variant.reason is not None:
         return variant.reason
     trained = [it for it, is_needed in zip(places.held, needs, strict=False) if is_needed]
-    return variant, trained, 8 if work > MOST_WORK else 4
+    return variant, trained, 16 if work > FINE_WORK else 4
+
+
+class _Facts(NamedTuple):
+    places: Any
+    weights: int  # of a layer
+    is_adapted: bool
+    is_random: bool
+
+
+def _facts(base: Any) -> _Facts:
+    """They hold until the model is edited. Most families' tokens are looked up before the row is packed."""
+    outside = () if family_of(base).needs_ids else set(base.get_input_embeddings().modules())
+    weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
+    count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
+    layers = max(1, getattr(base.config, "num_hidden_layers", 1))
+    return _Facts(places_of(base, outside), count // layers, 0 < trained < count / 10, is_random(base))
 
 
 class Recorder:
@@ -102,7 +114,9 @@ class Recorder:
     def sizes(self, distinct: int, whole: int, sequences: int) -> tuple[int, int, int]:
         """Each rounded up so that it recurs. There is at least one rider, and sequences enough to keep theirs short."""
         tokens = graphs.rounded(max(distinct + 1, 64), self._fineness)
-        needed = tokens + whole - distinct
+        if self._fineness > 4 and all(it.tokens < tokens for it in self._variant.lanes):
+            tokens = graphs.rounded(tokens * 11 // 10, self._fineness)  # A larger row drops a lane's recordings.
+        self._count, needed = distinct, tokens + whole - distinct
         whole = tokens if needed == tokens else tokens * graphs.rounded(-(-2 * needed // tokens), 2) // 2
         return tokens, whole, graphs.rounded(max(sequences, 16), 1) + 16
 
@@ -119,7 +133,7 @@ class Recorder:
         }
         layout = {name: it for name, it in layout.items() if it is not None}
         window = getattr(base.config, "sliding_window", None)
-        is_random_here = batch.plans[STACKS][2]  # type: ignore[index]
+        is_random_here = batch.plans[STACKS].is_random  # type: ignore[index]
         traits = batch.may_blind and batch.key_mask is not None, window if window and batch.longest <= window else 2**31
         facts, backend = self._variant.facts, requested_name()
         names, plans, redraws = (*tensors, *layout), batch.plans, is_random_here and is_checkpointed(base)
@@ -130,7 +144,7 @@ class Recorder:
             twin.plans, twin.may_blind = plans, traits[0]
             twin.sharing = Sharing(named["sources"], named["firsts"]) if "sources" in named else None
             twin.laid_out(given[0], named.get("key_mask"), named["cu_seqlens"], traits[1])
-            own = {"attention_mask": twin, **({cache_name: CollectingCache()} if has_cache else {})}
+            own: Any = {"attention_mask": twin, **({cache_name: CollectingCache()} if has_cache else {})}
             with use_backend(backend), contextlib.nullcontext() if is_random_here else _without_random_state(base):
                 outputs = forward(base, **constants | {name: named[name] for name in own_inputs} | own)
             if set(outputs) - {"last_hidden_state", "pooler_output", cache_name}:
@@ -144,8 +158,7 @@ class Recorder:
         if any(it.device != given[0].device for it in given):
             self._state.counters.missed("graphs", "its inputs lie on several devices")
             return forward(base, **inputs)
-        table = None if main == "input_ids" else vars(base.get_input_embeddings())["_parameters"]
-        call = StackCall(run, given, [it for it in self._places if it[0] is not table], redraws)
+        call = StackCall(run, given, self._places, redraws, self._count)
         kind: Hashable = names, tuple(constants.items()), traits, has_cache, given[0].requires_grad, given[0].dtype
         found = self._variant.replay(call, kind, self._state.counters.counts, is_random_here)
         if isinstance(found, str):
@@ -162,7 +175,8 @@ class Recorder:
 def _without_random_state(base: Any) -> Iterator[None]:
     """Checkpointing saves the generator's state, which older versions of torch refuse during a capture."""
     with contextlib.ExitStack() as undo:
-        for fields in map(vars, base.modules() if is_checkpointed(base) else ()):
+        for module in base.modules() if is_checkpointed(base) else ():
+            fields = vars(module)
             if (function := fields.get(_compat.CHECKPOINT)) is not None:
                 undo.callback(fields.__setitem__, _compat.CHECKPOINT, function)
                 fields[_compat.CHECKPOINT] = functools.partial(function, preserve_rng_state=False)

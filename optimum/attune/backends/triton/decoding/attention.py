@@ -16,7 +16,7 @@ from ...base import RotaryStyle
 from ..launching import INTERPRETER, card, dense, kernel, launch
 from .overlap import await_inputs, overlaps
 
-LEAST_SHARE = 512  # slots. Below that, merging the shares takes longer than sharing saves.
+SHORTEST_SHARE = 64  # slots. A program waits longer for each further tile than merging the shares takes.
 MOST_SHARES = 32
 
 
@@ -64,6 +64,25 @@ def _capped(scores, softcap, SPEC: tl.constexpr):
     return scores
 
 
+@triton.jit
+def _tile(keys, values, first, held, newest, SPEC: tl.constexpr):
+    """[block, dim_block] of each, and which of those slots count. The new token's slot holds an expired key."""
+    places = first + tl.arange(0, SPEC.block)
+    is_seen = (places < held) & (places != newest)
+    offsets, inside = places[:, None] * SPEC.dim, is_seen[:, None] & (tl.arange(0, SPEC.dim_block) < SPEC.dim)[None, :]
+    return tl.load(keys + offsets, mask=inside, other=0.0), tl.load(values + offsets, mask=inside, other=0.0), is_seen
+
+
+@triton.jit
+def _attend(q, keys, values, is_seen, top, weight, total, scale, softcap, SPEC: tl.constexpr):
+    scores = _capped(tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, softcap, SPEC)
+    scores = tl.where(is_seen[None, :], scores, -float("inf"))
+    higher = tl.maximum(top, tl.max(scores, 1))
+    kept, odds = tl.exp(top - higher), tl.exp(scores - higher[:, None])
+    total = tl.dot(odds.to(values.dtype), values, total * kept[:, None], input_precision="ieee")
+    return higher, weight * kept + tl.sum(odds, 1), total
+
+
 @kernel
 def cached_attention_kernel(
     p_q, p_k, p_v, KEYS, VALUES, p_lengths, p_cos, p_sin, OUT, PARTS, q_pitch: tl.int32, k_pitch: tl.int32,
@@ -79,31 +98,26 @@ def cached_attention_kernel(
     is_member, is_channel, one = members < SPEC.group, channels < SPEC.dim, tl.zeros([1, 1], tl.int32)
     cache = lane.to(tl.int64) * slots * SPEC.dim + channels
 
-    await_inputs(SPEC)
+    # Earlier tokens' steps wrote these.
     length = tl.load(p_lengths + row).to(tl.int32)
+    newest, held = length % slots, tl.minimum(length, slots)
+    span = tl.cdiv(tl.cdiv(held, shares), BLOCK) * BLOCK
+    first_keys, first_values, is_first_seen = _tile(KEYS + cache, VALUES + cache, share * span, held, newest, SPEC)
+
+    await_inputs(SPEC)
     queries = p_q + row * q_pitch + (head * SPEC.group + members) * SPEC.dim
     q = _turned(queries, is_member, p_cos, p_sin, row % table_rows, SPEC)
     k = _turned(p_k + row * k_pitch + head * SPEC.dim + one, one == 0, p_cos, p_sin, row % table_rows, SPEC)
     v = tl.load(p_v + row * v_pitch + head * SPEC.dim + channels, mask=is_channel, other=0.0)
-    newest, held = length % slots, tl.minimum(length, slots)
 
     # Every share starts from the new token's score, and the first gives it its weight.
     top = _capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, softcap, SPEC)
     weight = tl.zeros([GROUP], tl.float32) + tl.where(share == 0, 1.0, 0.0)
     total = weight[:, None] * v.to(tl.float32)
-    span = tl.cdiv(tl.cdiv(held, shares), BLOCK) * BLOCK
-    for first in range(share * span, tl.minimum(held, (share + 1) * span), BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        is_seen = (places < held) & (places != newest)
-        keys = tl.load(KEYS + cache + places[:, None] * SPEC.dim, mask=is_seen[:, None] & is_channel, other=0.0)
-        values = tl.load(VALUES + cache + places[:, None] * SPEC.dim, mask=is_seen[:, None] & is_channel, other=0.0)
-        scores = _capped(tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, softcap, SPEC)
-        scores = tl.where(is_seen[None, :], scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        kept, odds = tl.exp(top - higher), tl.exp(scores - higher[:, None])
-        weight = weight * kept + tl.sum(odds, 1)
-        total = tl.dot(odds.to(values.dtype), values, total * kept[:, None], input_precision="ieee")
-        top = higher
+    top, weight, total = _attend(q, first_keys, first_values, is_first_seen, top, weight, total, scale, softcap, SPEC)
+    for first in range(share * span + BLOCK, tl.minimum(held, (share + 1) * span), BLOCK):
+        keys, values, is_seen = _tile(KEYS + cache, VALUES + cache, first, held, newest, SPEC)
+        top, weight, total = _attend(q, keys, values, is_seen, top, weight, total, scale, softcap, SPEC)
 
     if share == 0:
         tl.store(KEYS + cache + newest * SPEC.dim, k, mask=is_channel)
@@ -133,10 +147,10 @@ def merge_shares_kernel(PARTS, OUT, shares: tl.int32, SPEC: tl.constexpr):
 
 
 def _tiles(device: torch.device, row_bytes: int, is_crowded: bool) -> tuple[int, int, int]:
-    """Slots, warps and stages. A few programs wait for each tile, and many for memory's bandwidth."""
+    """Slots, warps and stages. With many programs, more of them should fit on a multiprocessor."""
     if card(device) == INTERPRETER:
         return 16, 4, 1
-    return max(16, min(128, (8192 if is_crowded else 16384) // row_bytes)), 4, 2 if is_crowded else 3
+    return max(16, min(64, (8192 if is_crowded else 16384) // row_bytes)), 4, 2 if is_crowded else 3
 
 
 @functools.cache
@@ -162,7 +176,7 @@ def attend(
 ) -> Tensor:  # fmt: skip
     (batch, heads, _, dim), (_, kv_heads, slots, _) = q.shape, keys.shape
     spare = card(q.device).multiprocessors // (batch * kv_heads)
-    shares = max(1, min(spare, slots // LEAST_SHARE, MOST_SHARES))
+    shares = max(1, min(spare, slots // SHORTEST_SHARE, MOST_SHARES))
     table_rows, _, table_width = (1, 1, 0) if cos is None else cos.shape
     spec = _spec(q.device, q.element_size(), heads, kv_heads, dim, style, table_width, softcap is not None, not spare)
     out = q.new_empty(batch, 1, heads, dim)

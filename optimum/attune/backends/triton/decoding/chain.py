@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ...base import Chain, Step
 from ..layers.steps import FORWARD, ForwardPass
-from .projection import MOST_ROWS, Norm, project
+from .projection import Norm, project
 
 _ABSENT = -1  # a register that holds None
 
 
 def run(chain: Chain, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
-    values = dict(zip(chain.inputs, tensors, strict=True)) | {_ABSENT: None}
+    values: dict[int, Any] = dict(zip(chain.inputs, tensors, strict=True)) | {_ABSENT: None}
     forward, steps = ForwardPass(chain, values, set()), list(chain.steps)
     if fuses := _may_fuse(chain, values, forward.autocast):
         steps = list(_taken_apart(steps, values))
@@ -32,7 +32,7 @@ def _may_fuse(chain: Chain, values: dict[int, Any], autocast: Any) -> bool:
     dtypes = {it.dtype for register, it in values.items() if it is not None and register not in tables}
     is_widened = autocast is not None and any(it.kind == "norm" and it.options[2] for it in chain.steps)
     has_adapters = any(it.kind == "low_rank" for it in chain.steps)
-    return len(x) <= MOST_ROWS and dtypes == {autocast or x.dtype} and not is_widened and not has_adapters
+    return len(x) == 1 and dtypes == {autocast or x.dtype} and not is_widened and not has_adapters
 
 
 def _taken_apart(steps: list[Step], values: dict[int, Any]) -> Iterator[Step]:

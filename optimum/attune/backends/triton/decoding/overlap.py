@@ -14,7 +14,7 @@ def overlaps(device: torch.device) -> bool:
 
 @triton.jit
 def await_inputs(SPEC: tl.constexpr):
-    """Before it, a program writes nothing, and reads nothing that a decoding step writes."""
+    """Before it, a program writes nothing, and reads nothing that the kernels just before it write."""
     if SPEC.overlaps:
         gdc_launch_dependents()
         gdc_wait()

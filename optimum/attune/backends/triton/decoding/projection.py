@@ -1,6 +1,7 @@
-"""Linear layers on a few rows, with the norm before them and the activation or the residual after them.
+"""Linear layers on one row, with the norm before them and the activation or the residual after them.
 
-X is [rows, inner] and a weight [outer, inner]. A program reads `columns` rows of one weight, or of a gate and an up.
+X is [inner] and a weight [outer, inner]. A program reads `columns` rows of one weight, or of a gate and an up.
+From two rows on, cuBLAS is quicker than a Triton kernel on the matrix units.
 """
 
 import functools
@@ -16,8 +17,6 @@ from ..launching import INTERPRETER, block_for, card, ceil_div, dense, kernel, l
 from ..layers.glu import activation, spec_for
 from .overlap import await_inputs, overlaps
 
-MOST_ROWS = 16  # One tile of a matrix product. With more, cuBLAS is quicker.
-
 
 class Norm(NamedTuple):
     weight: Tensor
@@ -28,7 +27,7 @@ class Norm(NamedTuple):
 
 class Spec(NamedTuple):
     inner: int
-    chunk: int  # of a row, which its statistics read at once
+    chunk: int  # of X, which its statistics read at once
     first: int  # the results' widths, side by side
     second: int
     third: int
@@ -39,39 +38,35 @@ class Spec(NamedTuple):
     cubic: bool
     power: int
     overlaps: bool
-    rows: int  # of a tile; 1 needs no matrix unit
     columns: int
     depth: int
-    warps: int
-    stages: int
+    warps: int = 4
+    stages: int = 1
 
 
 @triton.jit
-def _statistics(X, rows, row_count, eps, SPEC: tl.constexpr):
-    """Each row's mean, or zero, and the inverse of its deviation: [rows, 1]."""
+def _statistics(X, eps, SPEC: tl.constexpr):
+    """The mean, or zero, and the inverse of the deviation."""
     INNER: tl.constexpr = SPEC.inner
     CHUNK: tl.constexpr = SPEC.chunk
     FIRST_PASS: tl.constexpr = 0 if SPEC.norm == "layer" else 1
-    ROWS: tl.constexpr = SPEC.rows
-    mean = tl.zeros([ROWS, 1], tl.float32)
-    squares = mean
+    mean, squares = 0.0, 0.0
     for is_second in tl.static_range(FIRST_PASS, 2):
         for start in tl.static_range(0, INNER, CHUNK):
-            steps = start + tl.arange(0, CHUNK)[None, :]
-            inside = (rows < row_count) & (steps < SPEC.inner)
-            x = tl.load(X + rows * SPEC.inner + steps, mask=inside, other=0.0).to(tl.float32)
+            steps = start + tl.arange(0, CHUNK)
+            x = tl.load(X + steps, mask=steps < INNER, other=0.0).to(tl.float32)
             if is_second:
-                x = tl.where(inside, x - mean, 0.0)
-                squares += tl.sum(x * x, 1, keep_dims=True)
+                x = tl.where(steps < INNER, x - mean, 0.0)
+                squares += tl.sum(x * x, 0)
             else:
-                mean += tl.sum(x, 1, keep_dims=True) / SPEC.inner
-    return mean, tl.rsqrt(squares / SPEC.inner + eps)
+                mean += tl.sum(x, 0) / INNER
+    return mean, tl.rsqrt(squares / INNER + eps)
 
 
 @triton.jit
-def _inputs(X, NORM, NORM_BIAS, rows, row_count, steps, mean, inverse, SPEC: tl.constexpr):
-    """[rows, depth], normed and rounded as the norm's own kernel has it."""
-    x = tl.load(X + rows * SPEC.inner + steps, mask=(rows < row_count) & (steps < SPEC.inner), other=0.0)
+def _inputs(X, NORM, NORM_BIAS, steps, mean, inverse, SPEC: tl.constexpr):
+    """[1, depth], normed and rounded as the norm's own kernel has it."""
+    x = tl.load(X + steps, mask=steps < SPEC.inner, other=0.0)
     if NORM is not None:
         unit = (x.to(tl.float32) - mean) * inverse
         if SPEC.norm == "rms":
@@ -81,7 +76,7 @@ def _inputs(X, NORM, NORM_BIAS, rows, row_count, steps, mean, inverse, SPEC: tl.
         if NORM_BIAS is not None:
             out += tl.load(NORM_BIAS + steps, mask=steps < SPEC.inner, other=0.0).to(tl.float32)
         x = out.to(x.dtype)
-    return x
+    return x.to(tl.float32)
 
 
 @triton.jit
@@ -99,9 +94,8 @@ def _rounded(total, BIAS, columns, is_column, DTYPE: tl.constexpr):
 @kernel
 def project_kernel(
     X, NORM, NORM_BIAS, FIRST, SECOND, THIRD, p_first_bias, p_second_bias, p_third_bias, RESIDUAL, OUT,
-    row_count: tl.int32, eps: tl.float32, SPEC: tl.constexpr,
+    eps: tl.float32, SPEC: tl.constexpr,
 ):  # fmt: skip
-    ROWS: tl.constexpr = SPEC.rows
     COLUMNS: tl.constexpr = SPEC.columns
     DEPTH: tl.constexpr = SPEC.depth
     INNER: tl.constexpr = SPEC.inner
@@ -119,68 +113,50 @@ def project_kernel(
                     tile, weight, width, offset = tile - SECOND_TILES, THIRD, width * 0 + SPEC.third, offset + width
                     if p_first_bias is not None:
                         bias = p_third_bias
-    outer = tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    starts, is_outer = outer.to(tl.int64) * SPEC.inner, outer < width
-    rows, steps = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    columns, steps = tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)[None, :]
+    starts, is_outer = columns[:, None].to(tl.int64) * INNER, columns[:, None] < width
 
-    if ROWS == 1:
-        gates = _weights(weight + starts, is_outer, steps, SPEC)  # [columns, depth]
-        ups = _weights(SECOND + starts, is_outer, steps, SPEC) if SPEC.gated else gates
+    gates = _weights(weight + starts, is_outer, steps, SPEC)  # [columns, depth]
+    ups = _weights(SECOND + starts, is_outer, steps, SPEC) if SPEC.gated else gates
     await_inputs(SPEC)
     mean, inverse = 0.0, 1.0
     if NORM is not None:
-        mean, inverse = _statistics(X, rows, row_count, eps, SPEC)
-    if ROWS == 1:
-        x = _inputs(X, NORM, NORM_BIAS, rows, row_count, steps, mean, inverse, SPEC).to(tl.float32)
-        total, up = gates.to(tl.float32) * x, ups.to(tl.float32) * x
-        for start in tl.static_range(DEPTH, INNER, DEPTH):
-            x = _inputs(X, NORM, NORM_BIAS, rows, row_count, start + steps, mean, inverse, SPEC).to(tl.float32)
-            total += _weights(weight + starts, is_outer, start + steps, SPEC).to(tl.float32) * x
-            if SPEC.gated:
-                up += _weights(SECOND + starts, is_outer, start + steps, SPEC).to(tl.float32) * x
-        total, up = tl.sum(total, 1)[None, :], tl.sum(up, 1)[None, :]
-    else:
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        up = total
-        for start in range(0, SPEC.inner, DEPTH):
-            x = _inputs(X, NORM, NORM_BIAS, rows, row_count, start + steps, mean, inverse, SPEC)
-            gates = _weights(weight + starts, is_outer, start + steps, SPEC)
-            total = tl.dot(x, tl.trans(gates), total, input_precision="ieee")
-            if SPEC.gated:
-                ups = _weights(SECOND + starts, is_outer, start + steps, SPEC)
-                up = tl.dot(x, tl.trans(ups), up, input_precision="ieee")
+        mean, inverse = _statistics(X, eps, SPEC)
+    x = _inputs(X, NORM, NORM_BIAS, steps, mean, inverse, SPEC)
+    total, up = gates.to(tl.float32) * x, ups.to(tl.float32) * x
+    for start in tl.static_range(DEPTH, INNER, DEPTH):
+        x = _inputs(X, NORM, NORM_BIAS, start + steps, mean, inverse, SPEC)
+        total += _weights(weight + starts, is_outer, start + steps, SPEC).to(tl.float32) * x
+        if SPEC.gated:
+            up += _weights(SECOND + starts, is_outer, start + steps, SPEC).to(tl.float32) * x
 
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = _rounded(total, bias, columns, columns < width, OUT.dtype.element_ty)
+    total = _rounded(tl.sum(total, 1), bias, columns, columns < width, OUT.dtype.element_ty)
     if SPEC.activates:
         total, _ = activation(total, SPEC)
     if SPEC.gated:
-        total *= _rounded(up, p_second_bias, columns, columns < width, OUT.dtype.element_ty)
-    places = rows * (SPEC.first + SPEC.second + SPEC.third) + offset + columns
-    inside = (rows < row_count) & (columns < width)
+        total *= _rounded(tl.sum(up, 1), p_second_bias, columns, columns < width, OUT.dtype.element_ty)
     if RESIDUAL is not None:
-        total += tl.load(RESIDUAL + places, mask=inside, other=0.0).to(tl.float32)
-    tl.store(OUT + places, total.to(OUT.dtype.element_ty), mask=inside)
+        total += tl.load(RESIDUAL + columns, mask=columns < width, other=0.0).to(tl.float32)
+    tl.store(OUT + offset + columns, total.to(OUT.dtype.element_ty), mask=columns < width)
 
 
-def _tiles(device: torch.device, item_bytes: int, inner: int, outer: int, gated: bool, rows: int) -> tuple[int, ...]:
-    """Columns, depth, warps and stages."""
+def _tiles(device: torch.device, item_bytes: int, inner: int, gated: bool) -> tuple[int, int]:
+    """Columns and depth, as measured on an H100."""
     if card(device) == INTERPRETER:
-        return 32, 32, 4, 1
-    if rows > 1:
-        return 16 if outer < 8192 else 32, block_for(inner, 512 // item_bytes), 4, 3
-    return 2 if gated else 4, block_for(inner, 4096 // item_bytes), 4, 1
+        return 32, 32
+    if inner <= 1024 or inner == 2048:
+        return 2 if gated else 4, block_for(inner, 2048 // item_bytes)
+    return 2, block_for(inner, 4096 // item_bytes)
 
 
 @functools.cache
 def _spec(
-    device: torch.device, item_bytes: int, inner: int, widths: tuple[int, ...], norm: str, act: str | None, gated: bool,
-    rows: int,
-) -> Spec:  # fmt: skip
-    kind = spec_for(inner, act or "", gated)
+    device: torch.device, item_bytes: int, inner: int, widths: tuple[int, ...], norm: str, act: str | None, gated: bool
+) -> Spec:
+    kind, (first, second, third) = spec_for(inner, act or "", gated), (*widths, 0, 0)[:3]
     return Spec(
-        inner, block_for(inner, 16_384 // rows), *(*widths, 0, 0)[:3], norm, act is not None, gated, kind.erf,
-        kind.cubic, kind.power, overlaps(device), rows, *_tiles(device, item_bytes, inner, sum(widths), gated, rows),
+        inner, block_for(inner, 8192), first, second, third, norm, act is not None, gated, kind.erf, kind.cubic,
+        kind.power, overlaps(device), *_tiles(device, item_bytes, inner, gated),
     )  # fmt: skip
 
 
@@ -190,13 +166,13 @@ def project(
 ) -> Sequence[Tensor]:  # fmt: skip
     """Up to three results. With `act` there is one, and a second weight is the up. All have a bias, or none."""
     inner, gated = x.shape[-1], act is not None and len(weights) == 2
-    rows, widths = x.numel() // inner, tuple(len(it) for it in weights[: 1 if gated else 3])
+    widths = tuple(len(it) for it in weights[: 1 if gated else 3])
     kind = "" if norm is None else norm.kind
-    spec = _spec(x.device, x.element_size(), inner, widths, kind, act, gated, 1 if rows == 1 else MOST_ROWS)
+    spec = _spec(x.device, x.element_size(), inner, widths, kind, act, gated)
     out = x.new_empty(*x.shape[:-1], sum(widths))
     absent = [None] * (3 - len(weights))
     given = x, *(norm or (None, None))[:2], *weights, *absent, *biases, *absent, residual
     tensors = tuple(None if it is None else dense(it) for it in given)
     programs = sum(ceil_div(it, spec.columns) for it in widths)
-    launch(project_kernel, programs, spec, (*tensors, out), rows, 0.0 if norm is None else norm.eps)
+    launch(project_kernel, programs, spec, (*tensors, out), 0.0 if norm is None else norm.eps)
     return out.split_with_sizes(widths, -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..launching import card, ceil_div, dense, kernel, launch
 from .results import empty_norm
+from .sums import column_sums
 
 TILE = 2048  # elements, unless one row is longer
 BACKWARD_WARPS = 16  # on each multiprocessor: as many as their registers allow
@@ -135,4 +136,4 @@ def backward(
         parts = stream.new_empty((programs, sums, spec.width), dtype=torch.float32)
     tensors = (stream, dense(weight), dense(d_out), None if d_stream is None else dense(d_stream), d_x, parts)
     launch(norm_backward_kernel, programs, spec, tensors, rows, tiles, eps)
-    return [d_x] if parts is None else [d_x, parts.sum(0)]
+    return [d_x] if parts is None else [d_x, column_sums(parts, torch.float32)]

@@ -76,7 +76,7 @@ class BackwardPass:
         if weight in self.wanted:
             self.add(weight, d_out.t().mm(x.reshape(-1, x.shape[-1])))
         if bias in self.wanted:
-            self.add(bias, d_out.sum(0))
+            self.add(bias, self.kernels.bias_gradient(d_out))
 
 
 def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
