@@ -22,7 +22,8 @@ def on_host(tensor):
     if tensor.is_cpu:
         return tensor
     storage = getattr(tensor.untyped_storage(), "host", None) or torch.UntypedStorage(0)
-    return _set(torch.empty(0, dtype=tensor.dtype), storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host = _set(torch.empty(0, dtype=tensor.dtype), storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return host.conj() if tensor.is_conj() else host
 
 
 def on_card(host, tensor=None):

@@ -38,6 +38,7 @@ def keep_shapes_static(patcher: Patcher) -> None:
 def _bucket_training(patcher: Patcher, base: Any) -> None:
     reason = model_reason(base) if family_of(base).token_wise else "it is not verified to work token by token"
     reason = None if is_recurrent_base(base) else reason
+    reason = reason or (None if base.config.get_text_config() is base.config else "it takes more than text")
     heads = [it for it in patcher.ancestors(base) if isinstance(it, PreTrainedModel) and it.base_model is base]
     for model in filter(patcher.can_wrap, () if reason else (base, *heads[:1])):
         patcher.wrap(model, in_buckets, outermost=True)

@@ -127,7 +127,7 @@ def _padded(model: Any, inputs: dict[str, Any], tokens: Tensor, more: int) -> di
     if inputs.get("attention_mask") is None and _needs_mask(base, inputs):
         inputs["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
     fills = dict.fromkeys(_BY_TOKEN, 0)
-    if 0 <= (token := getattr(model.config, "pad_token_id", None) or 0) < model.config.vocab_size:
+    if 0 <= (token := getattr(model.config, "pad_token_id", None) or 0) < base.config.vocab_size:
         fills["input_ids"] = token
     if model is not base and _reads(model) in (Reads.NEXT_TOKENS, Reads.TOKENS):
         fills |= dict.fromkeys(_LABELS, inputs.get("ignore_index", -100))
