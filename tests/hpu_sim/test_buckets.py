@@ -82,7 +82,6 @@ def assert_same(ours, theirs):
     ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
 )
 def test_results_are_the_cpus_in_the_callers_shape(name, padding, options):
-    assert transformers.utils.is_torch_hpu_available()  # This mends `gather` on int64, which RoBERTa needs.
     expected, model = expected_and_patched(name, "hpu")
     batch = labelled(expected, padding) | {"use_cache": False} | options
     ours, theirs = after_another_length(model)(**moved(batch, HPU)), expected.train()(**batch)

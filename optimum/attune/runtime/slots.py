@@ -80,7 +80,8 @@ class Slots(DynamicLayer):
         """`columns` is `Ring.load`'s. One that a window has dropped lands in the slot that is written next."""
         places = (columns - max(0, self.ring.columns - layer.keys.shape[2])).clamp_(min=0)[:, None, :, None]
         for slots, x in ((self.keys, layer.keys), (self.values, layer.values)):
-            torch.gather(x, 2, places.expand(slots.shape), out=slots)
+            # Beside a Gaudi, transformers replaces torch.gather with a function that has no `out`.
+            torch.ops.aten.gather.out(x, 2, places.expand(slots.shape), out=slots)
 
     def unload(self, layer: Any, shifts: Tensor) -> None:
         """Padding that was not stored holds zeros."""
