@@ -9,6 +9,7 @@ import torch
 # Calls with at most this many queries have the feature "short_query": they are decoding, not prefill.
 SHORT_QUERY = 16
 EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
+L2_NORM_EPS = 1e-6  # The gated delta rule adds it to the squared length of a query or a key.
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:

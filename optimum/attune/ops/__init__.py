@@ -13,8 +13,9 @@ from . import (  # noqa: F401
     _token_log_probs,
 )
 from ._attention import attention
+from ._gated_delta_rule import gated_delta_rule
 from ._gsa import gsa
 from ._wkv4 import wkv4
 from ._wkv6 import wkv6
 
-__all__ = ["attention", "gsa", "wkv4", "wkv6"]
+__all__ = ["attention", "gated_delta_rule", "gsa", "wkv4", "wkv6"]

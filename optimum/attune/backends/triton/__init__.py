@@ -12,13 +12,14 @@ from ..kernels.attention import AttentionProblem, attention_method, with_positiv
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
 from ..kernels.table import kernels_of
+from ..kernels.unit_rows import unit_rows
 from .decoding import TritonDecoding
 from .experts import TritonExperts
 from .layers.chain import Chains
 from .layers.operations import LayerKernels
 from .loss import TritonLoss
 
-MAX_HEAD_DIM = 256  # of attention
+MAX_HEAD_DIM = 256  # of attention, and of the keys of the gated delta rule
 MAX_NORM_WIDTH = 16384  # A row is held in registers.
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
@@ -29,6 +30,7 @@ class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonL
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.wkv6")
     gsa = recurrence_method(name, "gsa", f"{__name__}.recurrences.gsa")
+    _delta_rule = recurrence_method(name, "gated_delta_rule", f"{__name__}.recurrences.gated_delta_rule")
     _attention = attention_method(name, f"{__name__}.attention.launchers")
 
     def reasons(self, call: Call) -> list[str]:
@@ -39,6 +41,8 @@ class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonL
             reasons.append("Triton's interpreter has no bfloat16 arithmetic")
         if call.operation.endswith("attention") and max(call.head_dim, call.value_dim) > MAX_HEAD_DIM:
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
+        if call.operation == "gated_delta_rule" and call.head_dim > MAX_HEAD_DIM:
+            reasons.append(f"key sizes go up to {MAX_HEAD_DIM}, got {call.head_dim}")
         if call.operation in ("rms_norm", "layer_norm", "chain", "token_chain") and call.head_dim > MAX_NORM_WIDTH:
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
@@ -56,6 +60,12 @@ class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonL
         problem = AttentionProblem(q, k, v, None, None, None, None, None, False, scale, None, None, 0.0)
         is_plain = q.is_cuda and with_positive_scale(q, scale)[0] is q
         return kernels_of(self.name, "attention").repeat_of(problem) if is_plain else None
+
+    def gated_delta_rule(self, q: Tensor, k: Tensor, *others: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+        if q.dtype == torch.float16 and options["use_qk_l2norm_in_kernel"] and q.shape[1] > 1:
+            # The kernels put the inverse lengths of q and k into their other operands, which float16 may not hold.
+            q, k, options["use_qk_l2norm_in_kernel"] = unit_rows(q).half(), unit_rows(k).half(), False
+        return self._delta_rule(q, k, *others, **options)
 
 
 def _interpreting() -> bool:
