@@ -25,6 +25,7 @@ class CpuBackend(ChunkedScores, Backend):
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.gated")
     gsa = recurrence_method(name, "gsa", f"{__name__}.recurrences.gated")
+    gated_delta_rule = recurrence_method(name, "gated_delta_rule", f"{__name__}.recurrences.gated_delta_rule")
     _attention_in_tiles = attention_method(name, f"{__name__}.attention")
     planned_step = staticmethod(step.planned)
 

@@ -11,7 +11,7 @@ from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
 from ..kernels.token_scores import ChunkedScores
 from .attention import TiledAttention
-from .recurrences import StripKernels, gsa, wkv4, wkv6
+from .recurrences import StripKernels, gated_delta_rule, gsa, wkv4, wkv6
 from .tiles import Tile, Visibility, size, whole
 
 # A strip holds about this many scores, in enough rows to keep its matrix products efficient, and in few enough
@@ -47,6 +47,7 @@ class PortableBackend(ChunkedScores, Backend):
     wkv4 = recurrence_method(name, "wkv4", StripKernels(wkv4))
     wkv6 = recurrence_method(name, "wkv6", StripKernels(wkv6))
     gsa = recurrence_method(name, "gsa", StripKernels(gsa))
+    gated_delta_rule = recurrence_method(name, "gated_delta_rule", StripKernels(gated_delta_rule))
 
     def reasons(self, call: Call) -> list[str]:
         return transform_reasons(call)
