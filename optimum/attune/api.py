@@ -13,6 +13,7 @@ from .patches.attention import switch_attention
 from .patches.configs import restore_configs
 from .patches.constants import use_floats
 from .patches.decoding import replay_decoding
+from .patches.delta_rule import switch_delta_rule
 from .patches.experts import fuse_experts
 from .patches.layers import fuse_layers
 from .patches.loss import fuse_loss
@@ -31,6 +32,7 @@ from .runtime.stats import Stats
 PATCHES = (
     switch_attention,
     use_floats,
+    switch_delta_rule,
     skip_padding,
     switch_rwkv4,
     repair_xlstm,

@@ -31,6 +31,7 @@ def sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, vocabu
 
 _QWEN3_MOE = sizes(4, 2048, 6144, 32, 4, 151_936) | {"head_dim": 128, "norm_topk_prob": True}
 _TIED = {"tie_word_embeddings": True}
+QWEN3_5 = sizes(24, 1024, 3584, 8, 2, 248_320) | _TIED | {"head_dim": 256, "linear_num_value_heads": 16}
 _MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
 HOST_BOUND = ("SmolLM2-135M", "Qwen3-0.6B", "BERT-base")
 ORDINARY = "patched, no graphs"
@@ -41,6 +42,7 @@ SHAPES = {
     "OLMo-2-1B": Shape("olmo2", 8, 1024, sizes(16, 2048, 8192, 16, 16, 100_352)),
     "SmolLM3-3B, 12 layers": Shape("smollm3", 8, 1024, sizes(12, 2048, 11_008, 16, 4, 128_256)),
     "Qwen3-30B-A3B, 4 layers": Shape("qwen3_moe", 8, 1024, _QWEN3_MOE),
+    "Qwen3.5-0.8B": Shape("qwen3_5_text", 4, 1024, QWEN3_5),
     "BERT-base": Shape("bert", 32, 512, {}, is_masked=True),
     "RoBERTa-base": Shape("roberta", 32, 512, {"vocab_size": 50_265, "max_position_embeddings": 514}, is_masked=True),
     "ModernBERT-base": Shape("modernbert", 32, 512, {}, is_masked=True),

@@ -13,6 +13,8 @@ LAYER_OPERATIONS = {
     "layer_norm": ("residual",),
     "rotary": ("halves", "half tables", "interleaved"),
     "glu": ("gated", "plain"),
+    "short_convolution": ("packed",),
+    "gated_norm": ("silu",),
     "experts": ("gated", "bias"),
     "linear_cross_entropy": ("plain", "cap, bias and LoRA"),
     "token_log_probs": ("entropy",),
@@ -22,6 +24,7 @@ OPERATIONS = {
     "wkv4": (*_RECURRENT, "padded"),
     "wkv6": _RECURRENT,
     "gsa": _RECURRENT,
+    "gated_delta_rule": (*_RECURRENT, "parallel keys"),
     **LAYER_OPERATIONS,
 }
 MODELS = ("Llama", "GPT-2", "Whisper", "RWKV-4", "RWKV-6", "GSA")

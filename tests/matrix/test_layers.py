@@ -5,11 +5,13 @@ import functools
 import torch
 
 from optimum.attune.ops._experts import experts
+from optimum.attune.ops._gated_norm import gated_norm
 from optimum.attune.ops._glu import glu
 from optimum.attune.ops._layer_norm import layer_norm
 from optimum.attune.ops._linear_cross_entropy import linear_cross_entropy
 from optimum.attune.ops._rms_norm import rms_norm
 from optimum.attune.ops._rotary import RotaryStyle, rotary
+from optimum.attune.ops._short_convolution import short_convolution
 from optimum.attune.ops._token_log_probs import token_log_probs
 from tests.matrix.cells import LAYER_OPERATIONS, on_cells, operation_cells
 from tests.matrix.crossing import on_device
@@ -28,6 +30,11 @@ def _rotary(style, q, k, *, backend):
 def _experts(x, shares, *parameters, backend):
     chosen = (torch.arange(2 * len(x)).view(-1, 2) * 3 % 4).to(x.device)
     return experts(x / 4, chosen, shares, *parameters, activation="silu", backend=backend)
+
+
+def _convolution(x, weight, *, backend):
+    cu_seqlens = torch.tensor([0, 2, 2, 10], dtype=torch.int32).to(x.device)
+    return short_convolution(x, weight, widths=(16, 16, 16), cu_seqlens=cu_seqlens, backend=backend)
 
 
 def _loss(hidden, weight, bias=None, *low_rank, backend, **options):
@@ -53,6 +60,8 @@ CASES = {
     ("rotary", "interleaved"): (functools.partial(_rotary, RotaryStyle(interleaved=True)), [HEADS, HEADS]),
     ("glu", "gated"): (functools.partial(glu, activation="silu"), [ROWS, ROWS]),
     ("glu", "plain"): (functools.partial(glu, activation="gelu", gated=False), [ROWS]),
+    ("short_convolution", "packed"): (_convolution, [(1, 10, 48), (48, 4)]),
+    ("gated_norm", "silu"): (functools.partial(gated_norm, eps=1e-5, activation="silu"), [ROWS, ROWS, WEIGHT]),
     ("experts", "gated"): (_experts, _EXPERTS),
     ("experts", "bias"): (_experts, [*_EXPERTS, (5, 48), (5, 16)]),
     ("token_log_probs", "entropy"): (_scores, [(9, 16), (99, 16)]),

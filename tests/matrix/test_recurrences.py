@@ -13,11 +13,12 @@ FEATURES = {
     "extreme decays": {"gates": "2% at -inf"},
     "packed": {"packed": (3, 0, 70, 5)},
     "one token": {"length": 1, "loss": ()},
+    "parallel keys": {"parallel_keys": True, "gates": "weak"},
     "padded": {"padding": ("left", "holes")},
 }
 
 
-@on_cells([cell for cell in operation_cells() if cell.subject in ("wkv4", "wkv6", "gsa")])
+@on_cells([cell for cell in operation_cells() if cell.subject in ("wkv4", "wkv6", "gsa", "gated_delta_rule")])
 def test_recurrence(cell, device):
     case = Case(cell.subject, key_dim=64, float32_gates=True, **FEATURES[cell.feature])
     call = case.build("cpu", getattr(torch, cell.dtype))

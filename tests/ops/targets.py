@@ -36,6 +36,9 @@ class Target(NamedTuple):
     def gsa(self, *tensors, **options):
         return self._run(ops.gsa, tensors, options)
 
+    def gated_delta_rule(self, *tensors, **options):
+        return self._run(ops.gated_delta_rule, tensors, options)
+
     def _run(self, operation, tensors, options):
         """Run on this backend, or skip the test with the registry's reasons."""
         try:

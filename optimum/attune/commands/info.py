@@ -38,7 +38,7 @@ USES = (
     # Programs may look a call up by its use alone, so no two have one name.
     *(
         Use(operation, f"{operation} {name}", features)
-        for operation in ("wkv4", "wkv6", "gsa")
+        for operation in ("wkv4", "wkv6", "gsa", "gated_delta_rule")
         for name, features in (("training", ("backward",)), ("decoding", ("initial_state", "final_state", "one_token")))
     ),
 )

@@ -13,6 +13,7 @@ class Family:
     encoder: bool = False  # It is causal only with `is_decoder`. Masked language models need not say so.
     # What can run on real tokens only: whole layers where nothing but attention mixes positions.
     skips: Literal["layers", "feed-forward blocks"] | None = None
+    hybrid: bool = False  # Gated delta layers mix positions too, and must be told where the sequences lie.
     # How it numbers its tokens when it is given no positions: by column, by its mask, or as RoBERTa does.
     positions: Literal["columns", "real tokens", "after the padding id"] = "columns"
     mixes_padding: bool = False  # A padded position's result depends on other padded positions'.
@@ -48,9 +49,9 @@ _TOKEN_WISE = """
 # Hybrids, encoder-decoders, and models that read their mask themselves.
 _FEED_FORWARD_ONLY = """
     bailing_hybrid bamba bart blenderbot blenderbot_small bloom doge dory embedding_gemma2 falcon falcon_h1 gpt_neo
-    gpt_neox_japanese granitemoehybrid hrm_text inkling inkling2 inkling2_loop jamba kimi_linear lara_mini lfm2
-    lfm2_moe lfm3 llama4 m2m_100 marian mbart minimax minimax_m3_vl mllama mpt mt5 nemotron_h olmo_hybrid pegasus
-    phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_next t5 t5gemma t5gemma2 umt5 whisper xglm zamba zamba2 zaya
+    gpt_neox_japanese granitemoehybrid hrm_text inkling inkling2 inkling2_loop jamba kimi_linear lfm2
+    lfm2_moe lfm3 llama4 m2m_100 marian mbart minimax minimax_m3_vl mllama mpt mt5 nemotron_h pegasus
+    phi4_multimodal plbart t5 t5gemma t5gemma2 umt5 whisper xglm zamba zamba2 zaya
 """
 _SPARSE = """
     axk2 deepseek_v32 deepseek_v4 dots3_note glm5_next glm_moe_dsa hy_v4 hy_v4_vl kolibri1_1 mistral_large4 qwen4
@@ -64,6 +65,7 @@ _RELAYING = """
 _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     (_TOKEN_WISE, {"skips": "layers"}),
     (_FEED_FORWARD_ONLY, {"skips": "feed-forward blocks"}),
+    ("lara_mini olmo_hybrid qwen3_5 qwen3_5_moe qwen3_next", {"skips": "layers", "hybrid": True}),
     (_RELAYING, {"relays": True}),
     (
         "camembert data2vec roberta roberta_prelayernorm xlm_roberta xlm_roberta_xl",

@@ -3,13 +3,16 @@
 # Importing an operation declares it. These are private.
 from . import (  # noqa: F401
     _cached_attention,
+    _delta_step,
     _experts,
+    _gated_norm,
     _glu,
     _layer_norm,
     _linear_cross_entropy,
     _rms_norm,
     _rotary,
     _sample,
+    _short_convolution,
     _token_log_probs,
 )
 from ._attention import attention

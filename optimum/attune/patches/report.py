@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 FORMAT_VERSION = 1
-_RECURRENT = ("rwkv4", "wkv6", "gsa")
+_RECURRENT = ("rwkv4", "wkv6", "gsa", "delta")
 
 
 @dataclass(frozen=True)

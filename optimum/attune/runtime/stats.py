@@ -17,7 +17,7 @@ SWITCHES = {
     "sampling": "fast_sampling",
     "graphs": "graph_layers",
 }
-PATHS = ("attention", "documents", "prefixes", "experts", *SWITCHES)
+PATHS = ("attention", "documents", "prefixes", "experts", "delta", *SWITCHES)
 _PATIENCE = 3  # model calls that pass a requested path by before the user is told
 
 
@@ -62,7 +62,7 @@ class PathStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """What a model's calls really did. `attention`, `experts` and `layers` count layers, and `decoding` tokens."""
+    """What a model's calls really did. `attention`, `experts`, `delta` and `layers` count layers, `decoding` tokens."""
 
     model: str  # the model's class name
     paths: dict[str, PathStats]

@@ -22,6 +22,8 @@ from optimum.attune.backends.kernels.recurrence import Recurrence
 from optimum.attune.backends.triton import launching
 from optimum.attune.backends.triton.attention import launchers, plans
 from optimum.attune.backends.triton.decoding import attention, projection, sampling
+from optimum.attune.backends.triton.delta_layer import gated_norm, short_convolution
+from optimum.attune.backends.triton.delta_layer.step import advance_layer
 from optimum.attune.backends.triton.experts import products, rows
 from optimum.attune.backends.triton.launching import Card
 from optimum.attune.backends.triton.layers import glu, norm, rotary
@@ -103,11 +105,12 @@ def compile_attention(capability, tokens=64, tf32=False, decode=True, **options)
 
 def recurrence_call(case, dtype=torch.float32):
     arguments = case.build("cpu", dtype).arguments
-    inputs = tuple(x for name, x in arguments.items() if len(name) == 1)
+    inputs = tuple(x for name, x in arguments.items() if len(name) == 1 or name == "beta")
     state = arguments.get("initial_state", ())
     layout = (arguments.get("key_mask"), arguments.get("cu_seqlens"))
     state = state if isinstance(state, tuple) else (state,)
-    return Recurrence(case.operation, inputs, state, *layout, case.scale or 1.0, case.final, case.loss is None)
+    flags = "use_qk_l2norm_in_kernel" * arguments.get("use_qk_l2norm_in_kernel", False)
+    return Recurrence(case.operation, inputs, state, *layout, case.scale or 1.0, case.final, case.loss is None, flags)
 
 
 def run_recurrence(call):
@@ -173,7 +176,24 @@ def compile_decoding(capability, rows, hidden=2048, dim=64, dtype="bfloat16"):
     return kernels
 
 
+def compile_delta_layer(capability, value_heads, key_dim, value_dim, tokens=3):
+    widths, zeros = (
+        (2 * key_dim, 2 * key_dim, value_heads * value_dim),
+        functools.partial(torch.zeros, dtype=torch.half),
+    )
+    x, weight, heads = zeros(1, tokens, sum(widths)), zeros(sum(widths), 4), zeros(tokens, value_heads, value_dim)
+    bounds, gates, norm = torch.tensor([0, tokens]), zeros(value_heads), zeros(value_dim)
+    states = zeros(1, *weight.shape), torch.zeros(1, value_heads, key_dim, value_dim)
+    with compiling(capability) as kernels:
+        short_convolution.backward(short_convolution.forward(x, weight, bounds, *widths), x, weight, bounds, *widths)
+        gated_norm.backward(gated_norm.forward(heads, heads, norm, 0.1, "silu"), heads, heads, norm, 0.1, "silu")
+        advance_layer(x, heads, gates, gates, weight, gates, gates, norm, *states, 1.0, 0.1, "silu")
+    return kernels
+
+
 def _compiler_for(case):
+    if "value_heads" in case:
+        return compile_delta_layer
     if "rows" in case:
         return compile_decoding
     if "experts" in case:

@@ -90,7 +90,7 @@ def test_no_access_leaves_the_tensors(accesses, q_len, k_len, share_of_options):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gsa"])
+@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gsa", "gated_delta_rule"])
 @pytest.mark.parametrize("bounds", [None, [-7, 66, 5, 2**31 - 1], "step"], ids=["batch", "malformed", "step"])
 def test_no_access_of_a_recurrence_leaves_the_tensors(accesses, operation, bounds):
     case = Case(operation, batch=1, length=66, channels=5, heads=1, group=1, key_dim=5, value_dim=3, slots=7)

@@ -57,11 +57,15 @@ RECURRENCES = {
         {"operation": "gsa", **WIDE, "slots": 64, "key_dim": 128},
         {"operation": "wkv6", **WIDE},
         {"operation": "gsa", "dtype": "float32", "key_dim": 64},
+        {"operation": "gated_delta_rule", "key_dim": 128, "value_dim": 128},
+        {"operation": "gated_delta_rule", "key_dim": 256, "dtype": "float32"},
+        {"operation": "gated_delta_rule", "packed": (3, 70), "dtype": "float16"},
     ],
     # Small heads, with which ptxas miscompiles tiles that are as narrow.
     90: [{"operation": "wkv6", "packed": (3, 70)}, {"operation": "gsa", "slots": 16}],
     100: [
         {"operation": "wkv6", "key_dim": 64, "float32_gates": True},
+        {"operation": "gated_delta_rule", "length": 1, "loss": ()},
         *({"operation": operation, "length": 1, "loss": ()} for operation in ("wkv4", "wkv6", "gsa")),
     ],
 }
@@ -135,6 +139,15 @@ def test_the_experts_kernels_fit_the_smallest_card_and_compile_once():
     assert [kernel["hash"] for kernel in first] == [kernel["hash"] for kernel in second]
 
 
+@only_with_all
+def test_the_delta_layers_kernels_fit_the_smallest_card_and_compile_once():
+    cases = [{"value_heads": 4, "key_dim": 96, "value_dim": 192, "tokens": tokens} for tokens in (1, 1001)]
+    first, second = _in_a_compiling_process(89, cases)
+    _assert_sound(89, cases[0], first)
+    assert len(first) == 5
+    assert [kernel["hash"] for kernel in first] == [kernel["hash"] for kernel in second]
+
+
 def _assert_sound(capability, case, kernels):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] * 1024, (case, kernel)
@@ -149,14 +162,14 @@ def test_a_broken_descriptor_is_found(before, faults):
     assert len(broken_descriptors(code)) == faults
 
 
-@pytest.mark.parametrize("operation", ["wkv4", "wkv6"] if COMPILES_ALL else ["wkv4"])
+@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gated_delta_rule"] if COMPILES_ALL else ["wkv4"])
 def test_no_length_or_scale_makes_a_new_recurrence_kernel(operation):
     sizes = [{"batch": 2, "length": 256}, {"batch": 1, "length": 1025}, {"batch": 16, "length": 65}]
     cases = [
         {"operation": operation, "scale": scale, **size} for size, scale in zip(sizes, (0.5, 1.0, 0.1), strict=True)
     ]
     first, *others = ({kernel["hash"] for kernel in kernels} for kernels in _in_a_compiling_process(90, cases))
-    assert len(first) == {"wkv4": 7, "wkv6": 6}[operation]
+    assert len(first) == {"wkv4": 7, "wkv6": 6, "gated_delta_rule": 4}[operation]
     assert others == [first, first]
 
 

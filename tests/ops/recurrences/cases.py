@@ -16,7 +16,8 @@ from tests.ops.targets import on_targets
 
 OPERATIONS = ("wkv4", "wkv6", "gsa")
 STATE_PARTS = {"wkv4": ("numerator", "denominator", "max"), "wkv6": ("state",), "gsa": ("keys", "values")}
-DECAY = {"wkv4": "w", "wkv6": "w", "gsa": "g"}
+STATE_PARTS["gated_delta_rule"] = ("state",)
+DECAY = {"wkv4": "w", "wkv6": "w", "gsa": "g", "gated_delta_rule": "g"}
 
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
 each_gated_operation = pytest.mark.parametrize("operation", ["wkv6", "gsa"])
@@ -101,13 +102,15 @@ class Case:
     length: int = 70
     channels: int = 40  # wkv4's
     heads: int = 2  # of keys and values
-    group: int = 2  # gsa's query heads to each of those
+    group: int = 2  # gsa's query heads, or the delta rule's value heads, to each of those
     key_dim: int = 16
     value_dim: int = 64
     slots: int = 32
     gates: str = "usual"
     float32_gates: bool = False  # The decay, the bonus and `s`.
     large_keys: bool = False  # Near 100 and -100.
+    normalizes: bool = True  # The delta rule's kernel does; else it is given unit keys.
+    parallel_keys: bool = False  # The delta rule's, with beta near 2.
     state: bool = True
     final: bool = True
     packed: tuple = ()  # Lengths, instead of `batch` and `length`.
@@ -131,6 +134,8 @@ class Case:
         tokens = (1, sum(self.packed)) if self.packed else (self.batch, self.length)
         values, gates, parts = getattr(self, f"_{self.operation}")(tokens, normal, uniform)
         options = {"output_final_state": self.final} | ({} if self.scale is None else {"scale": self.scale})
+        if self.operation == "gated_delta_rule":
+            options["use_qk_l2norm_in_kernel"] = self.normalizes
         if self.packed:
             bounds = torch.tensor([0, *itertools.accumulate(self.packed)])
             options["cu_seqlens"] = bounds.to(device, torch.int32)
@@ -151,6 +156,7 @@ class Case:
         invariant = self.operation == "wkv4" and (dtype != wide or tokens[1] > 1000)
         names = ("mean", "log_weight") if invariant else STATE_PARTS[self.operation]
         first, last = next(iter(values.values())), values["v"]
+        first = last if self.operation == "gated_delta_rule" else first
         seeds = {"out": place(normal(*first.shape[:-1], last.shape[-1]), dtype)}
         if self.final:
             seeds |= {name: place(normal(*part.shape), wide) for name, part in zip(names, parts, strict=False)}
@@ -187,3 +193,12 @@ class Case:
         s = (-g.expm1()).clamp_min(0.02) * (0.5 + uniform(*g.shape))
         state = normal(*rows, self.key_dim, self.slots), normal(*rows, self.slots, self.value_dim)
         return values, {"s": s, "g": g}, state
+
+    def _gated_delta_rule(self, tokens, normal, uniform):
+        keyed, shape = (*tokens, self.heads, self.key_dim), (*tokens, self.heads * self.group)
+        q, k, v, beta = normal(*keyed), normal(*keyed), normal(*shape, self.value_dim), 2 * uniform(*shape)
+        if self.parallel_keys:
+            k, beta = k[:, :1] + k / 100, 2 - beta / 200
+        values = {"q": q, "k": k if self.normalizes else torch.nn.functional.normalize(k, dim=-1), "v": v}
+        gates = {"g": self._decay(logsigmoid(normal(*shape)) / 8, uniform), "beta": beta}
+        return values, gates, (normal(self._sequences, shape[2], self.key_dim, self.value_dim),)

@@ -1,5 +1,6 @@
 """The recurrences as sums over pairs of tokens, with no loop over time. Every step is in the first input's dtype."""
 
+import functools
 import itertools
 import math
 
@@ -50,9 +51,23 @@ def _gsa(q, k, v, s, g, state, scale):
     return out.flatten(1, 2), (keys, values * old[-1, ..., None] + einsum("jhm,jhv->hmv", share[-1], v))
 
 
+def _gated_delta_rule(q, k, v, g, beta, state, scale, normalizes):
+    """It has no sum over pairs short of a matrix's inverse, so this one is the loop."""
+    q, k = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() if normalizes else x for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1)[:, :, None] for x in (q, k))
+    memory, outs = state[0] if state else k.new_zeros(v.shape[1], k.shape[3], v.shape[2]), [v[:0]]
+    for query, key, value, decay, strength in zip(q, k, v[:, :, None], g.exp(), beta, strict=True):
+        memory = memory * decay[:, None, None]
+        memory = memory + key.mT @ (strength[:, None, None] * (value - key @ memory))
+        outs.append(scale * (query @ memory).transpose(0, 1))
+    return torch.cat(outs), (memory,)
+
+
 def closed_form(*, initial_state=None, output_final_state=False, cu_seqlens=None, key_mask=None, scale=None, **inputs):
-    """Takes the keyword arguments of any of the three operations."""
+    """Takes the keyword arguments of any of the recurrences."""
     form = _wkv6 if "r" in inputs else _gsa if "q" in inputs else _wkv4
+    if "beta" in inputs:
+        form = functools.partial(_gated_delta_rule, normalizes=inputs.pop("use_qk_l2norm_in_kernel"))
     dtype, (batch, tokens) = inputs["k"].dtype, inputs["k"].shape[:2]
     scale = inputs["k"].shape[-1] ** -0.5 if scale is None else scale
     parts = [initial_state] if isinstance(initial_state, torch.Tensor) else initial_state or ()

@@ -37,7 +37,7 @@ def map_floats(function, arguments):
 
 
 def differentiable(operation, arguments):
-    found = {name: x for name, x in arguments.items() if len(name) == 1}
+    found = {name: x for name, x in arguments.items() if len(name) == 1 or name == "beta"}
     return found | dict(zip(STATE_PARTS[operation], parts_of(arguments.get("initial_state")), strict=False))
 
 
@@ -45,7 +45,7 @@ def _results(call, out, state):
     assert (state is not None) == call.arguments["output_final_state"]
     if state is None:
         return {"out": out}
-    assert isinstance(state, Tensor if call.operation == "wkv6" else tuple)
+    assert isinstance(state, Tensor if len(STATE_PARTS[call.operation]) == 1 else tuple)
     if not call.invariant:
         return {"out": out} | dict(zip(STATE_PARTS[call.operation], parts_of(state), strict=True))
     numerator, denominator, top = state

@@ -14,6 +14,7 @@ from ..kernels.refusals import transform_reasons
 from ..kernels.table import kernels_of
 from ..kernels.unit_rows import unit_rows
 from .decoding import TritonDecoding
+from .delta_layer import DeltaLayerKernels
 from .experts import TritonExperts
 from .layers.chain import Chains
 from .layers.operations import LayerKernels
@@ -25,7 +26,7 @@ OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 
 
-class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonLoss, Backend):
+class TritonBackend(LayerKernels, DeltaLayerKernels, Chains, TritonDecoding, TritonExperts, TritonLoss, Backend):
     name = "triton"
     wkv4 = recurrence_method(name, "wkv4", f"{__name__}.recurrences.wkv4")
     wkv6 = recurrence_method(name, "wkv6", f"{__name__}.recurrences.wkv6")
@@ -43,7 +44,7 @@ class TritonBackend(LayerKernels, Chains, TritonDecoding, TritonExperts, TritonL
             reasons.append(f"head sizes go up to {MAX_HEAD_DIM}, got {max(call.head_dim, call.value_dim)}")
         if call.operation == "gated_delta_rule" and call.head_dim > MAX_HEAD_DIM:
             reasons.append(f"key sizes go up to {MAX_HEAD_DIM}, got {call.head_dim}")
-        if call.operation in ("rms_norm", "layer_norm", "chain", "token_chain") and call.head_dim > MAX_NORM_WIDTH:
+        if call.operation.endswith(("_norm", "chain")) and call.head_dim > MAX_NORM_WIDTH:
             reasons.append(f"a norm's width goes up to {MAX_NORM_WIDTH}, got {call.head_dim}")
         if "tensor_subclass" in call.features:
             reasons.append("a sharded or quantised tensor is not plain memory")

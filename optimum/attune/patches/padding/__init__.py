@@ -9,6 +9,8 @@ from ...families import family_of, feed_forward_blocks
 from ...families.heads import Reads, is_causal, reads_of
 from ...runtime import graphs
 from ..calls import parameters_of
+from ..delta_rule import hybrids
+from ..delta_rule.sequences import hand_sequences_down
 from ..foreign import is_stock_class, namespace_of
 from ..patcher import REPLACED, Patcher
 from .feed_forward import block_forward, stack_forward
@@ -30,6 +32,9 @@ def skip_padding(patcher: Patcher) -> None:
         skips = family_of(base).skips
         if patcher.can_wrap(base):
             patcher.wrap(base, _WRAPPERS[skips])
+            if family_of(base).hybrid:
+                patcher.wrap(base, hand_sequences_down)
+                patcher.state(base).settings[hybrids.REASON] = hybrids.unpatched_reason(base)
             for block in filter(patcher.can_wrap, feed_forward_blocks(base) if skips == "feed-forward blocks" else ()):
                 patcher.wrap(block, block_forward)
             if patcher.asked.skip_padding:

@@ -12,12 +12,14 @@ from ...families import family_of
 from ...runtime.batch import KEYWORD, Batch, boundaries, boundaries_at, can_read, restarts
 from ...runtime.evidence import sides_of
 from ..calls import by_name, has_axes, is_one_token, passed_cache, whole_sequences
+from ..delta_rule.hybrids import sequences_reason
 from ..state import STATE, State, Wrapper
 from . import reasons
 from .packed import run_packed, watch_padded
 from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
 from .recorded import recorder_for
+from .rows import documents_in_rows
 
 
 @stored_as("base")
@@ -28,9 +30,10 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     state, batch = getattr(base, STATE), batch or Batch()
     unbuild_masks(inputs, batch)
     tokens: Any = whole_sequences(inputs)
-    if reason := _stock_reason(base, state, inputs, tokens):
+    is_hybrid = _is_hybrid(type(base))
+    if reason := _stock_reason(base, state, inputs, tokens) or (sequences_reason(base) if is_hybrid else None):
         count_miss(state, reason, inputs)
-        return forward(base, *args, **kwargs)
+        return documents_in_rows(forward, base, *args, **kwargs) if is_hybrid else forward(base, *args, **kwargs)
 
     mask, given = inputs.get("attention_mask"), inputs.get("cu_seq_lens_q")
     if mask is not None:
@@ -84,6 +87,11 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     return outputs
 
 
+@torch.compiler.assume_constant_result
+def _is_hybrid(kind: type) -> bool:
+    return family_of(kind).hybrid
+
+
 def _has_other_jumps(batch: Batch) -> bool:
     """Whether the positions jump elsewhere than between documents. What that means is up to the model."""
     return np.count_nonzero(np.diff(batch.positions) != 1) != len(batch.starts)
@@ -104,7 +112,8 @@ def _with_documents(
     base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, mask: Tensor | None, batch: Batch
 ) -> dict[str, Any]:
     """The inputs of a call that cannot be read on the host, with its documents marked on the device."""
-    if stock_splits(base, inputs) or passed_cache(inputs) is not None or _compat.is_transformed():
+    is_split = stock_splits(base, inputs) and not _is_hybrid(type(base))  # Stock tells only the attention.
+    if is_split or passed_cache(inputs) is not None or _compat.is_transformed():
         return inputs
     begins = restarts(mask, inputs["position_ids"].expand(tokens.shape[:2]).to(tokens.device))
     return inputs | {"attention_mask": batch.laid_out(tokens, mask, boundaries_at(begins))}

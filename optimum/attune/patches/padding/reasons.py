@@ -18,6 +18,7 @@ from ...runtime.evidence import Evidence
 from ..attention.forward import STOCK
 from ..calls import has_axes, is_table, passed_cache
 from ..configs import NAME, implementation
+from ..delta_rule import hybrids
 from ..foreign import PASSIVE, has_hooks, is_library_code, is_stock_class, mixing_reason
 from ..snapshot import remembered
 from ..state import State
@@ -40,6 +41,8 @@ def model_reason(base: Any) -> str | None:
         return "not of a family that is verified to skip padding"
     if not family.token_wise and not feed_forward_blocks(base):
         return "its layers have no feed-forward block"
+    if family.hybrid and (reason := hybrids.unpatched_reason(base) or hybrids.bias_reason(base)):
+        return reason
     return (mask_reason(base) if family.token_wise else None) or (None if is_stock_class(type(base)) else _FOREIGN)
 
 
@@ -105,7 +108,7 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
         return OFF
     if np.count_nonzero(kept & ~real) > len(real) or not (skipped or batch.is_recorded) or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
-    if not family_of(base).token_wise and (has_holes(real) or not real.any(1).all()):
+    if (family_of(base).hybrid or not family_of(base).token_wise) and (has_holes(real) or not real.any(1).all()):
         return "a row has padding between its tokens, or nothing else"
     if not wanted and not batch.is_recorded and not _pays(base, state, tokens, skipped):
         return _NO_GAIN
@@ -180,6 +183,9 @@ def _inside(base: Any) -> list[nn.Module]:
 
 def _examine(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
     family, inside = family_of(base), _inside(base)
+    if family.hybrid:
+        convolutions = {layer.conv1d for layer in hybrids.delta_layers(base)}  # Only their weights are read.
+        inside = [it for it in inside if it not in convolutions]
     if family.token_wise:
         return model_reason(base) or mixing_reason(inside, family.package), {}
     # A recomputation that transformers does not start would not know which tokens were skipped.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ...backends.registry import requested_name, use_backend
+from ...families import family_of
 from ...runtime import graphs
 from ...runtime.batch import Batch
 from ...runtime.packing import CollectingCache
@@ -19,7 +20,7 @@ from ...runtime.stack_store import StackStore, Variant
 from ..calls import CONSTANTS
 from ..fingerprint import fingerprint, places_of
 from ..state import State, Wrapper
-from .packed import follows_last_position, is_checkpointed
+from .packed import follows_last_position, is_checkpointed, makes_cache
 from .prefixes import is_random
 from .reasons import may_record
 
@@ -50,6 +51,8 @@ def _call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
         return "the call returns each layer's results"
     if batch.built_masks is not None or follows_last_position(base.config):
         return "its masks or its rotary frequencies are worked out on the host"
+    if family_of(base).hybrid and makes_cache(base, inputs):
+        return "the call returns recurrent states; use_cache=False would not"
     if _compat.top_saved_tensors_default_hooks(False) is not None or torch.is_anomaly_enabled():
         return "a hook or anomaly detection must see what autograd saves"
     for name, it in inputs.items():

@@ -52,7 +52,9 @@ def _added(total: Tensor, left: Tensor, right: Tensor, alpha: int = 1) -> Tensor
 class DeltaChunks:
     """`g` and `beta` are `[chunks, lanes, C, 1]`, and everything is zero where there is no token."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, normalizes: bool) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, normalizes: bool
+    ) -> None:
         self.norms = [(_row_products(x, x) + L2_NORM_EPS).rsqrt() for x in (q, k)] if normalizes else []
         self.q, self.k = (q * self.norms[0], k * self.norms[1]) if normalizes else (q, k)
         self.v, self.beta, self.scale = v, beta, scale

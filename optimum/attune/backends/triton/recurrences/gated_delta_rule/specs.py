@@ -48,7 +48,8 @@ HOPPER_TILINGS = {
     "pairs": Tiling(64, 4, 1),
     "walk": Tiling(64, 4, 3),
     "walk_back": Tiling(64, 4, 3),
-    "gradients": Tiling(64, 4, 2),
+    # With more stages, Triton 3.6 refills a tile that is read into registers while a product is still reading it.
+    "gradients": Tiling(64, 4, 1),
 }
 LARGE_TILING = Tiling(64, 4, 1)  # fits the 99 KiB of shared memory that every supported card has
 SMALL_TILING = Tiling(32, 4, 1)
@@ -68,6 +69,8 @@ def spec_for(kernel: str, shape: Shape, capability: int) -> Spec:
         tiling = SMALL_TILING
     else:
         tiling = HOPPER_TILINGS[kernel] if capability == 90 else LARGE_TILING
+    if kernel == "pairs" and shape.precision == "tf32x3":
+        shape = shape._replace(precision="ieee")  # Tensor cores round towards zero, and parallel keys add that up.
     block_k = max(chunk, block_for(shape.key_dim, 2 * shape.key_dim))
     blocks = (block_k, tiling.block_v, ceil_div(shape.value_dim, tiling.block_v))
     return Spec(*shape, shape.value_heads // shape.heads, chunk, chunk.bit_length() - 1, *blocks, *tiling[1:])
