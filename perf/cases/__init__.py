@@ -5,6 +5,7 @@ import torch
 from . import (
     attention,
     decode,
+    delta_rule,
     families,
     generation,
     models,
@@ -25,6 +26,7 @@ def cases_for(device: torch.device) -> dict[str, Case]:
         decode,
         recurrences,
         recurrence_steps,
+        delta_rule,
         models,
         families,
         generation,

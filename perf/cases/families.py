@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import model_peers as ways
 from .base import MODEL_ROUNDS, Call, Case, Rival, require_close
+from .delta_rule import with_fla, without_fla
 from .models import COMPILED, TOLERANCE
 
 _MASKED_SHARE = 0.15
@@ -100,7 +101,11 @@ def padded_step(shape: Shape, device: torch.device) -> dict[str, Rival]:
         "patched": partial(ways.patched, stock, step()),
         "patched, fused loss": partial(ways.patched, stock, step(), fuse_loss=True),
     }
-    if any(shape is SHAPES[it] for it in HOST_BOUND):
+    if shape.model_type == "qwen3_5_text":
+        everyone["stock"] = lambda: without_fla(partial(step(), stock))
+        everyone["stock with flash-linear-attention"] = lambda: with_fla(partial(step(), stock))
+        everyone[ORDINARY] = partial(ways.patched, stock, step(), fuse_loss=True, graph_layers=False)
+    elif any(shape is SHAPES[it] for it in HOST_BOUND):
         everyone[ORDINARY] = partial(ways.patched, stock, step(), fuse_loss=True, graph_layers=False)
         everyone[COMPILED] = partial(ways.compiled_and_replayed, stock, step(), step())
     elif not shape.is_masked:

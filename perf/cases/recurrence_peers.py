@@ -12,7 +12,7 @@ from .base import Unavailable
 from .recurrence_problem import Recur
 
 FLA = "flash-linear-attention"
-_FLA_NAMES = {"wkv4": "rwkv4", "wkv6": "rwkv6", "gsa": "gsa"}
+_FLA_NAMES = {"wkv4": "rwkv4", "wkv6": "rwkv6", "gsa": "gsa", "gated_delta_rule": "gated_delta_rule"}
 
 
 def fla_function(kind: str, operation: str) -> Callable[..., Any]:
