@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import model_peers as ways
 from .base import MODEL_ROUNDS, Call, Case, Rival, require_close
+from .delta_rule import with_fla, without_fla
 from .models import COMPILED, TOLERANCE
 
 _MASKED_SHARE = 0.15
@@ -31,6 +32,7 @@ def sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, vocabu
 
 _QWEN3_MOE = sizes(4, 2048, 6144, 32, 4, 151_936) | {"head_dim": 128, "norm_topk_prob": True}
 _TIED = {"tie_word_embeddings": True}
+QWEN3_5 = sizes(24, 1024, 3584, 8, 2, 248_320) | _TIED | {"head_dim": 256, "linear_num_value_heads": 16}
 _MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
 HOST_BOUND = ("SmolLM2-135M", "Qwen3-0.6B", "BERT-base")
 ORDINARY = "patched, no graphs"
@@ -41,6 +43,7 @@ SHAPES = {
     "OLMo-2-1B": Shape("olmo2", 8, 1024, sizes(16, 2048, 8192, 16, 16, 100_352)),
     "SmolLM3-3B, 12 layers": Shape("smollm3", 8, 1024, sizes(12, 2048, 11_008, 16, 4, 128_256)),
     "Qwen3-30B-A3B, 4 layers": Shape("qwen3_moe", 8, 1024, _QWEN3_MOE),
+    "Qwen3.5-0.8B": Shape("qwen3_5_text", 4, 1024, QWEN3_5),
     "BERT-base": Shape("bert", 32, 512, {}, is_masked=True),
     "RoBERTa-base": Shape("roberta", 32, 512, {"vocab_size": 50_265, "max_position_embeddings": 514}, is_masked=True),
     "ModernBERT-base": Shape("modernbert", 32, 512, {}, is_masked=True),
@@ -98,7 +101,11 @@ def padded_step(shape: Shape, device: torch.device) -> dict[str, Rival]:
         "patched": partial(ways.patched, stock, step()),
         "patched, fused loss": partial(ways.patched, stock, step(), fuse_loss=True),
     }
-    if any(shape is SHAPES[it] for it in HOST_BOUND):
+    if shape.model_type == "qwen3_5_text":
+        everyone["stock"] = lambda: without_fla(partial(step(), stock))
+        everyone["stock with flash-linear-attention"] = lambda: with_fla(partial(step(), stock))
+        everyone[ORDINARY] = partial(ways.patched, stock, step(), fuse_loss=True, graph_layers=False)
+    elif any(shape is SHAPES[it] for it in HOST_BOUND):
         everyone[ORDINARY] = partial(ways.patched, stock, step(), fuse_loss=True, graph_layers=False)
         everyone[COMPILED] = partial(ways.compiled_and_replayed, stock, step(), step())
     elif not shape.is_masked:
