@@ -12,6 +12,7 @@ FIRST_CALLS = {
     "wkv4": "recurrence wkv4",
     "wkv6": "recurrence wkv6",
     "gsa": "recurrence gsa",
+    "gated_delta_rule": "recurrence gated_delta_rule",
     "generate": "model generate",
 }
 

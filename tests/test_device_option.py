@@ -18,9 +18,10 @@ from tests.matrix.recorder import Recorder
 
 # Operations do not depend on the mode, so eager mode has those. What lazy mode adds to models is tested there.
 SELECTIONS = {
-    "eager": "not (test_recurrence and portable or hundred or test_validation.py or resumes or test_check or test_results_are)"
-    " and (not test_generation.py or mixtral or t5 or Llama and no_new_shape)",
-    "lazy": "not (test_recurrence or test_every_hard_attention or test_a_recurrence or test_layer_operation or portable)",
+    "eager": "not (test_recurrence and portable or hundred or test_validation.py or resumes or test_check"
+    " or test_results_are) and (not test_generation.py or mixtral or t5 or Llama and no_new_shape)",
+    "lazy": "not (test_recurrence or test_every_hard_attention or test_a_recurrence or test_layer_operation"
+    " or portable)",
 }
 PLUGIN = """
 import torch

@@ -50,7 +50,7 @@ SHAPES = {
 }
 
 
-def _model(shape: Shape, device: torch.device) -> Any:
+def model_of(shape: Shape, device: torch.device) -> Any:
     import transformers
 
     config = transformers.AutoConfig.for_model(shape.model_type, **shape.fields)
@@ -60,7 +60,7 @@ def _model(shape: Shape, device: torch.device) -> Any:
         return auto.from_config(config, dtype=torch.bfloat16).train()
 
 
-def _batches(shape: Shape, config: Any, device: torch.device) -> Iterator[dict[str, Any]]:
+def ragged_batches(shape: Shape, config: Any, device: torch.device) -> Iterator[dict[str, Any]]:
     """The same ones for each rival. Each row has a length from a band of its own, between T/8 and T."""
     generator, size = torch.Generator(device).manual_seed(0), (shape.batch, shape.length)
     draw = partial(torch.rand, generator=generator, device=device)
@@ -83,10 +83,10 @@ def _step(batches: Iterator[dict[str, Any]], model: Any) -> list[Tensor]:
 
 
 def padded_step(shape: Shape, device: torch.device) -> dict[str, Rival]:
-    stock = _model(shape, device)
+    stock = model_of(shape, device)
 
     def step() -> ways.Step:
-        return partial(_step, _batches(shape, stock.config, device))
+        return partial(_step, ragged_batches(shape, stock.config, device))
 
     expected = functools.cache(lambda: step()(stock))
     # Dropout draws other masks on a packed row, and a near tie may send a token to another expert.
@@ -115,10 +115,10 @@ def padded_step(shape: Shape, device: torch.device) -> dict[str, Rival]:
 
 def embedding(shape: Shape, device: torch.device) -> dict[str, Rival]:
     """The mean of an encoder's output over each row's real tokens, as a sentence's vector."""
-    stock = _model(shape, device).base_model.eval()
+    stock = model_of(shape, device).base_model.eval()
     batches = [
         {name: it[name] for name in ("input_ids", "attention_mask")}
-        for it in itertools.islice(_batches(shape, stock.config, device), 64)
+        for it in itertools.islice(ragged_batches(shape, stock.config, device), 64)
     ]
 
     @torch.inference_mode()
@@ -146,7 +146,7 @@ def embedding(shape: Shape, device: torch.device) -> dict[str, Rival]:
 def expert_layer(tokens: int, device: torch.device) -> dict[str, Rival]:
     """The router and the experts, forward and backward, without padding."""
     fields = _QWEN3_MOE | {"num_hidden_layers": 1, "vocab_size": 8}
-    model = _model(Shape("qwen3_moe", 1, tokens, fields), device)
+    model = model_of(Shape("qwen3_moe", 1, tokens, fields), device)
     model.set_experts_implementation("grouped_mm")
     x, d_out = torch.randn(2, 1, tokens, model.config.hidden_size, device=device, dtype=model.dtype)
     x = x.clone().requires_grad_()

@@ -1,5 +1,7 @@
 """The RMS norm of each head of a linear attention layer's output, times a gate."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from ..backends.base import Operation
 from ._checks import finite_float
 from ._layer_call import backend_for, check_norm_shapes, checked_dtype, widened
 
-GATES = {"silu": torch.nn.functional.silu, "sigmoid": torch.sigmoid}
+GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": torch.nn.functional.silu, "sigmoid": torch.sigmoid}
 
 
 def gated_norm(

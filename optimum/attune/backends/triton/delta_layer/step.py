@@ -1,7 +1,7 @@
 """A decoded token's convolution, gates, delta rule and norm in one launch. `ops.DeltaStep` has the shapes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -87,12 +87,12 @@ def delta_step_kernel(
 @functools.cache
 def _spec(value_heads: int, key_dim: int, value_dim: int, channels: int, size: int, activation: str) -> Spec:
     heads = (channels - value_heads * value_dim) // (2 * key_dim)
-    blocks = [triton.next_power_of_2(it) for it in (key_dim, value_dim, size)]
+    blocks = triton.next_power_of_2(key_dim), triton.next_power_of_2(value_dim), triton.next_power_of_2(size)
     warps = min(16, max(4, blocks[0] * blocks[1] // 2048))
     return Spec(heads, value_heads // heads, key_dim, value_dim, channels, size, *blocks, activation == "silu", warps)
 
 
-def advance_layer(*arguments: Tensor) -> Tensor:
+def advance_layer(*arguments: Any) -> Tensor:
     """The tensors of a `DeltaStep`, then the largest beta, the norm's eps and its activation."""
     *given, window, state, largest_beta, eps, activation = arguments
     spec, out = _spec(*state.shape[1:], *window.shape[1:], activation), given[0].new_empty(given[1].shape)

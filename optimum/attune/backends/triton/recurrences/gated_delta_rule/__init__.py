@@ -37,8 +37,8 @@ def forward(call: Recurrence) -> tuple[Tensor, Tensors, Tensors]:
     spec = spec_for("pairs", shape, capability)
     lanes = slot_count(call, spec.chunk) * spec.value_heads
     launch(pairs_kernel, lanes, spec, (q, k, g, beta, *kept[:3], cu_seqlens), call.sequences, q.shape[1], call.scale)
-    tensors = (q, k, v, *kept[:3], out, *(kept[3:] or (None, None)))
-    _walk(walk_kernel, spec_for("walk", shape, capability), call, tensors, only(initial), only(final))
+    walked = (q, k, v, *kept[:3], out, *(kept[3:] or (None, None)))
+    _walk(walk_kernel, spec_for("walk", shape, capability), call, walked, only(initial), only(final))
     return out, final, kept if call.trains else ()
 
 
