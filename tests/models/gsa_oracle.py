@@ -39,4 +39,6 @@ def _attention(own, config, x):
         keys = kept[t] * keys + (1 - kept[t]) * k[t, :, None]
         values = kept[t] * values + (1 - kept[t]) * v[t, :, None]
         outputs.append(((keys @ q[t, :, :, None]).softmax(1) * values).sum(1).flatten())
-    return (_norm(silu(torch.stack(outputs)), config) * own.get("attn.g_norm", 1)) @ own["attn.o_proj"].T
+    out = torch.stack(outputs)
+    out = _norm(silu(out), config) * own.get("attn.g_norm", 1) if config.output_norm else out
+    return out @ own["attn.o_proj"].T

@@ -22,6 +22,7 @@ from tests.models.golden import (
     random_ids,
     write_checkpoint,
 )
+from tests.models.gsa_oracle import gsa_logits
 
 load = attune.AutoModelForCausalLM.from_pretrained
 
@@ -132,6 +133,16 @@ def test_published_sizes_give_the_published_shapes(size, width, ranks):
 def test_gsa_loads_the_2024_norms_beside_a_separate_up_projection(tmp_path):
     tensors = {re.sub(r"(attn|mlp)_norm", r"\1.norm", name): it for name, it in golden_tensors("gsa").items()}
     assert_gives_golden_logits(load(write_checkpoint(tmp_path, golden_fields("gsa"), tensors)), "gsa")
+
+
+def test_only_a_2024_config_leaves_out_the_output_norm_and_it_is_saved_so(tmp_path):
+    fields, tensors, ids = golden_fields("gsa-2024") | {"use_norm": False}, golden_tensors("gsa-2024"), random_ids(1, 9)
+    load(write_checkpoint(tmp_path, fields, tensors)).save_pretrained(tmp_path / "saved")
+    model = load(tmp_path / "saved")
+    assert not model.config.output_norm
+    assert_close(model(ids).logits[0], gsa_logits(model.state_dict(), model.config, ids[0]).float())
+    del fields["norm_first"]
+    assert_gives_golden_logits(load(write_checkpoint(tmp_path, fields, tensors)), "gsa-2024")
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "gsa-2024"])

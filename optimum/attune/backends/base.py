@@ -14,6 +14,11 @@ EMPTY_MAX = -1e38  # wkv4's `max` before any token, as transformers has it.
 L2_NORM_EPS = 1e-6  # The gated delta rule adds it to the squared length of a query or a key.
 
 
+def wkv4_top(numerator: torch.Tensor, denominator: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+    """Sums that are zero hold no token, so their scale must not drown a low key."""
+    return top.masked_fill((numerator == 0) & (denominator == 0), EMPTY_MAX)
+
+
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -40,6 +45,7 @@ class RecurrentOperation(Operation):
     state: tuple[StatePart, ...]  # A state with one part is a bare tensor.
     state_shapes: Callable[..., Sequence[Sequence[int]]]  # From the inputs, each part's sizes after N.
     out_shape: Callable[..., Sequence[int]]  # From the inputs.
+    decay: tuple[int, str] | None = None  # The place and the name of the input that is the logarithm of a decay.
 
 
 class RotaryStyle(NamedTuple):

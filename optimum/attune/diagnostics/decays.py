@@ -1,17 +1,22 @@
 """Finds a decay that reaches a recurrence as anything but a logarithm.
 
-It is read from the caller's frame while a check runs, so the operations themselves carry no test and no hook.
+It is read from the caller's frame while a check runs, since the operations themselves look only at CPU tensors.
 """
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..backends.base import OPERATIONS, RecurrentOperation
 from .faults import Fault
 from .sites import Sites, frames_in_module
 from .tracing import Operation
 
-_ARGUMENTS = {ops.wkv4.__code__: "w", ops.wkv6.__code__: "w", ops.gsa.__code__: "g"}
+_ARGUMENTS = {
+    getattr(ops, name).__code__: it.decay[1]
+    for name, it in OPERATIONS.items()
+    if isinstance(it, RecurrentOperation) and it.decay and hasattr(ops, name)
+}
 
 
 class Decays:

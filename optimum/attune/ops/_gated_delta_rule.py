@@ -91,5 +91,6 @@ _GATED_DELTA_RULE = registry.declare(
         state=(StatePart("initial_state", ("N", "Hv", "K", "V")),),
         state_shapes=lambda q, k, v, g, beta: ((v.shape[2], k.shape[3], v.shape[3]),),
         out_shape=lambda q, k, v, g, beta: v.shape,
+        decay=(3, "g"),
     )
 )

@@ -92,5 +92,6 @@ _GSA = registry.declare(
         ),
         state_shapes=_state_shapes,
         out_shape=lambda q, k, v, s, g: (*q.shape[:3], v.shape[3]),
+        decay=(4, "g"),
     )
 )

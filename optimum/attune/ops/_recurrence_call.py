@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._compat import is_any_autocast_enabled
-from ..backends import registry
+from ..backends import devices, registry
 from ..backends.base import RecurrentOperation, StatePart, state_dtype
+from ..backends.kernels.observers import unobserved
 from ._checks import FLOAT_DTYPES, MAX_LENGTH, autocast_is_on, check_tensor, finite_float, is_transformed
 from ._packing import checked_cu_seqlens
 
@@ -77,6 +79,13 @@ def _checked_state(
     return tuple(checked)
 
 
+def _warn_of_growth(operation: str, name: str, decay: Tensor) -> None:
+    is_free = devices.reads_are_free(decay) and unobserved(decay)
+    if is_free and decay.numel() and (top := decay.detach().max().item()) > 0:
+        cause = f"{operation}'s `{name}` must be the logarithm of the decay, at most 0, but reaches {top:.4g}"
+        warnings.warn(f"{cause}, so the state grows. For a factor such as 0.9, pass its logarithm", stacklevel=4)
+
+
 def run(
     operation: RecurrentOperation,
     inputs: tuple[Tensor, ...],
@@ -108,6 +117,9 @@ def run(
         state = _checked_state(initial_state, operation.state, shapes, sequences, device, state_dtype(dtype))
         initial_state = state if len(state) > 1 else state[0]
 
+    transformed = is_transformed()
+    if operation.decay is not None and not transformed:
+        _warn_of_growth(operation.name, operation.decay[1], inputs[operation.decay[0]])
     features = (
         "" if initial_state is None else "initial_state",
         "final_state" if output_final_state else "",
@@ -116,7 +128,7 @@ def run(
         "grouped_heads" if inputs[1].shape[2] != shape[2] else "",
         "one_token" if tokens == 1 else "",
         "backward" if torch.is_grad_enabled() and any([x.requires_grad for x in inputs + state]) else "",  # noqa: C419
-        "transformed" if is_transformed() else "",
+        "transformed" if transformed else "",
     )
     # Head sizes choose the kernel, so torch.compile must not treat them as symbols.
     fields = (operation.name, device, dtype, operator.index(head_sizes[0]), operator.index(head_sizes[1]))

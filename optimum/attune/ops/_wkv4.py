@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import registry
-from ..backends.base import EMPTY_MAX, RecurrentOperation, StatePart, state_dtype
+from ..backends.base import EMPTY_MAX, RecurrentOperation, StatePart, state_dtype, wkv4_top
 from ._recurrence_call import check_floats, checked_shape, checked_values, run
 from ._recurrence_loop import State, over_tokens, zero_state
 
@@ -33,6 +33,7 @@ def wkv4(
         w: The logarithm of the decay `[C]`, from 0 to -inf. For transformers' parameter it is `-exp(time_decay)`.
         u: The current token's bonus `[C]`.
         initial_state: `(numerator, denominator, max)`, each `[N, C]`; the sums are scaled by `exp(-max)`.
+            Sums that are both zero hold no token, whatever `max` is, and get no gradient.
         output_final_state: Whether to return the state after each sequence's last token.
         cu_seqlens: Integer `[N + 1]` boundaries of sequences packed along T. Needs `B == 1`. Without it, N is B.
         key_mask: Bool `[B, T]`, True for real tokens. Any other leaves the state as it is and gives zeros.
@@ -73,6 +74,8 @@ def _reference(
     if initial_state is None:
         zeros = zero_state(k, cu_seqlens, k.shape[2])
         initial_state = (zeros, zeros, zeros + EMPTY_MAX)
+    else:
+        initial_state = (*initial_state[:2], wkv4_top(*initial_state))
     real = k.new_ones(k.shape[:2]) if key_mask is None else key_mask
     out, state = over_tokens(step, initial_state, (k, v, real[..., None]), v, cu_seqlens)
     return out, state if output_final_state else None
@@ -90,5 +93,6 @@ _WKV4 = registry.declare(
         ),
         state_shapes=lambda k, v, w, u: (w.shape,) * 3,
         out_shape=lambda k, v, w, u: v.shape,
+        decay=(2, "w"),
     )
 )

@@ -76,5 +76,6 @@ _WKV6 = registry.declare(
         state=(StatePart("initial_state", ("N", "H", "K", "V")),),
         state_shapes=lambda r, k, v, w, u: ((*u.shape, v.shape[3]),),
         out_shape=lambda r, k, v, w, u: v.shape,
+        decay=(3, "w"),
     )
 )

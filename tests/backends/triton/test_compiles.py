@@ -56,6 +56,8 @@ RECURRENCES = {
     89: [
         {"operation": "gsa", **WIDE, "slots": 64, "key_dim": 128},
         {"operation": "wkv6", **WIDE},
+        {"operation": "wkv6", **WIDE, "dtype": "float16"},
+        {"operation": "gsa", "key_dim": 128, "dtype": "float16"},
         {"operation": "gsa", "dtype": "float32", "key_dim": 64},
         {"operation": "gated_delta_rule", "key_dim": 128, "value_dim": 128},
         {"operation": "gated_delta_rule", "key_dim": 256, "dtype": "float32"},

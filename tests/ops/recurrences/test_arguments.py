@@ -1,13 +1,14 @@
 """Bad input gets one clear error that names the argument, before any backend sees it."""
 
 import math
+import warnings
 
 import pytest
 import torch
 
 from optimum.attune import BackendError, ops
 from optimum.attune.ops._checks import MAX_LENGTH
-from tests.ops.recurrences.cases import OPERATIONS, STATE_PARTS, Case, each_gated_operation, each_operation
+from tests.ops.recurrences.cases import DECAY, OPERATIONS, STATE_PARTS, Case, each_gated_operation, each_operation
 from tests.ops.recurrences.oracle import differentiable, map_floats, parts_of
 
 INPUTS = {"wkv4": "kvwu", "wkv6": "rkvwu", "gsa": "qkvsg"}
@@ -122,3 +123,15 @@ def test_meta_tensors_give_shapes(operation):
     assert (out.device.type, out.shape[:2], out.shape[-1]) == ("meta", (1, 8), arguments["v"].shape[-1])
     assert [x.shape for x in parts_of(state)] == [x.shape for x in parts_of(arguments["initial_state"])]
     assert [x.shape for x in torch.autograd.grad(out.sum(), leaves)] == [x.shape for x in leaves]
+
+
+@pytest.mark.parametrize("operation", DECAY)
+def test_a_decay_given_as_a_factor_is_named(operation):
+    arguments, name = Case(operation, length=3, gates="0").build("cpu", torch.float32).arguments, DECAY[operation]
+    function = getattr(ops, operation)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        function(**arguments)
+    with pytest.warns(UserWarning, match=f"{operation}'s `{name}` must be the logarithm .* 0.9,") as caught:
+        function(**arguments | {name: arguments[name] + 0.9})
+    assert caught[0].filename == __file__

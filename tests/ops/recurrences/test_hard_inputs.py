@@ -15,6 +15,7 @@ from tests.ops.recurrences.cases import (
     on_quick_targets,
 )
 from tests.ops.recurrences.oracle import assert_conforms, check, limits_for, map_floats, on_backend, parts_of
+from tests.ops.targets import on_targets
 
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 WIDE_KEYS = {"key_dim": 64, "value_dim": 16, "group": 1}
@@ -161,3 +162,23 @@ def test_the_largest_tensors(target):
             check(target, case, torch.bfloat16, through=after_filler(1, 64 * (2**16 + 1)))
     finally:
         torch.cuda.empty_cache()
+
+
+@on_targets(lambda target: target.backend == "triton")
+@each_gated_operation
+def test_float16_takes_the_half_precision_kernels_though_its_state_outgrows_it(target, operation, monkeypatch):
+    from optimum.attune.backends.triton.recurrences import gated
+
+    specs, launch = [], gated.launch
+    monkeypatch.setattr(gated, "launch", lambda *it: specs.append(it[2]) or launch(*it))
+    case = Case(operation, batch=1, heads=1, group=1, gates="0", loss=("out",))
+    call = case.build(target.device, torch.float16)
+    limit = limits_for(call)
+    assert_conforms(getattr(target, operation), call, limit=limit)
+    assert {it.half for it in specs if hasattr(it, "half")} == {True}
+    if operation == "wkv6":
+        call.arguments["initial_state"] *= 1e5
+        call.arguments["r"] /= 100
+        call.seeds["out"] /= 1000
+        call.arguments["w"] = call.arguments["w"].float()
+        assert_conforms(target.wkv6, call, limit=lambda name: 2e-3)

@@ -1,5 +1,6 @@
 """What only wkv4 has: keys in an exponent, and a key mask."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -20,6 +21,15 @@ def test_keys_of_100_and_minus_100(target, dtype, gates):
 def test_large_keys_without_a_state_and_in_steps(target):
     check(target, Case("wkv4", large_keys=True, state=False, final=False))
     check(target, Case("wkv4", length=12, large_keys=True, loss=()), through=in_pieces(range(1, 12)))
+
+
+@on_every_target
+@pytest.mark.parametrize("length", [1, 70])
+def test_a_state_of_zeros_is_an_empty_one_even_for_low_keys(target, length):
+    call = Case("wkv4", batch=1, length=length, state=False, loss=("out",)).build(target.device, torch.float32)
+    call.arguments["k"] -= 200
+    zeros = torch.zeros_like(call.arguments["k"][:, 0])
+    assert_conforms(functools.partial(target.wkv4, initial_state=(zeros,) * 3), call)
 
 
 @on_quick_targets

@@ -67,7 +67,8 @@ class GatedSlotAttention(Recurrence):
             self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConvolution(it, config.conv_size) for it in widths)
         activation = {"swish": nn.SiLU, "relu": nn.ReLU}.get(config.feature_map)
         self.feature_map = activation() if activation else LearnedFeatureMap(self.key_size)
-        self.g_norm = nn.RMSNorm(channels, config.norm_eps, elementwise_affine=bool(config.elementwise_affine))
+        is_affine = bool(config.elementwise_affine)
+        self.g_norm = nn.RMSNorm(channels, config.norm_eps, is_affine) if config.output_norm else None
         self.o_proj = linear(config, channels, channels, writes_residual=True)
 
     def forward(self, x: Tensor, request: Request, *state: Tensor | None) -> LayerState:
@@ -89,7 +90,8 @@ class GatedSlotAttention(Recurrence):
             output_final_state=request.keep_state,
             backend=self.backend or request.backend,
         )
-        out = self.o_proj(self.g_norm(functional.silu(out.flatten(2).to(x.dtype))))
+        out = out.flatten(2).to(x.dtype)
+        out = self.o_proj(out if self.g_norm is None else self.g_norm(functional.silu(out)))
         return out, *(slots or (None, None)), *recent
 
     def _gates(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ class GSAConfig(RecurrentConfig):
         feature_map: The activation of queries and keys: "swish", "relu" or "t2r" (a linear layer, then relu).
         intermediate_size: The MLP's width. None is 2/3 of `hidden_ratio * hidden_size`, rounded up to 256.
         elementwise_affine: Whether the norm of the attention's output has a weight.
+        output_norm: Whether the attention's output passes a SiLU and that norm at all.
         use_short_conv: Whether queries, keys and values pass a causal convolution over `conv_size` tokens.
     """
 
@@ -35,6 +36,7 @@ class GSAConfig(RecurrentConfig):
     hidden_ratio: float | None = 4
     intermediate_size: int | None = None
     elementwise_affine: bool | None = True
+    output_norm: bool = True
     norm_eps: float = 1e-6
     use_short_conv: bool = False
     conv_size: int = 4
@@ -46,7 +48,9 @@ class GSAConfig(RecurrentConfig):
     use_cache: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        kwargs.pop("norm_first", None)  # It marks the 2024 layout, which is converted on loading and never saved.
+        # It marks the 2024 layout, which is converted on loading and never saved. Only that code read `use_norm`.
+        if kwargs.pop("norm_first", None) is not None and not kwargs.get("use_norm", True):
+            self.output_norm = bool(self.elementwise_affine)  # If it has a weight, the checkpoint shows whether it ran.
         # flash-linear-attention's constructor spells these two so.
         self.expand_k, self.expand_v = kwargs.pop("exapnd_k", self.expand_k), kwargs.pop("exapnd_v", self.expand_v)
         super().__post_init__(**kwargs)

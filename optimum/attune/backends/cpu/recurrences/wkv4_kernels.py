@@ -7,6 +7,7 @@ A task is one sequence and `width` channels. Tokens are `[B * T, C]`, and a stat
 
 import numpy as np
 
+from ...base import EMPTY_MAX
 from .lanes import LANES, exp_parts, filled, load, load_part, store, store_part, where, widened
 from .launching import exp, inlined, kernel, next_task
 from .prefetching import prefetch
@@ -35,6 +36,14 @@ def _set(states, row, lane, state):
 @inlined
 def _read_state(parts, sequence, channel):
     return _read(parts[0], sequence, channel), _read(parts[1], sequence, channel), _read(parts[2], sequence, channel)
+
+
+@inlined
+def _first_state(parts, sequence, channel):
+    """See `wkv4_top`."""
+    numerator, denominator, top = _read_state(parts, sequence, channel)
+    size = where(numerator > 0.0, numerator, 0.0 - numerator) + where(denominator > 0.0, denominator, 0.0 - denominator)
+    return numerator, denominator, where(size > 0.0, top, EMPTY_MAX)
 
 
 @inlined
@@ -89,7 +98,7 @@ def forward(counter, bounds, width, real, k, v, w, u, initial, marks, out, final
         last = min(first + width, channels)
         _take_constants(w_and_u, w, u, first, last)
         for c in range(first, last, LANES):
-            _set(states, now, c - first, _read_state(initial, sequence, c))
+            _set(states, now, c - first, _first_state(initial, sequence, c))
         for t in range(bounds[sequence], bounds[sequence + 1]):
             mark = t // SPAN - 1
             if t % SPAN == 0 and 0 <= mark < len(marks):
@@ -131,11 +140,11 @@ def backward(counter, bounds, width, real, k, v, w, u, initial, marks, d_out, d_
         begin, end = bounds[sequence], bounds[sequence + 1]
         while True:
             start = max(begin, (end - 1) // SPAN * SPAN)
-            for part in range(3):
-                for c in range(first, last, LANES):
-                    if start == begin:
-                        store(states, (0, part, c - first), load_part(initial[part], (sequence, c)))
-                    else:
+            for c in range(first, last, LANES):
+                if start == begin:
+                    _set(states, now, c - first, _first_state(initial, sequence, c))
+                else:
+                    for part in range(3):
                         store(states, (0, part, c - first), load_part(marks, (start // SPAN - 1, part, c)))
             for t in range(start, end):
                 for c in range(first, last, LANES):

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...base import wkv4_top
 from ...kernels.recurrence import Recurrence, Tensors
 from .chunks import Chunks
 
@@ -29,7 +30,7 @@ class _Averages:
         self.k, self.v = k, v = chunks.pad(k).where(real, -math.inf), chunks.pad(v).where(real, 0.0)
         log_decay = self.w.where(real, 0.0)
 
-        self.top, next_top, final_top = chunks.scan(log_decay, k, call.state[2], _decay_or_replace)
+        self.top, next_top, final_top = chunks.scan(log_decay, k, wkv4_top(*call.state), _decay_or_replace)
         # In this order a small decay survives beside a large maximum, whatever rounding did to that maximum.
         self.log_kept = ((self.top - next_top).where(self.top != next_top, 0.0) + log_decay)[:, :, None]
         self.share = (k - next_top).exp().where(real, 0.0)

@@ -79,7 +79,7 @@ def load_bonus(p_bonus, i_head, i_m_block, SPEC: tl.constexpr):
 
 @triton.jit
 def operand(b_tile, SPEC: tl.constexpr):
-    return b_tile.to(tl.bfloat16 if SPEC.half else tl.float32)
+    return b_tile.to(tl.float16 if SPEC.float16 else tl.bfloat16 if SPEC.half else tl.float32)
 
 
 @triton.jit
@@ -89,11 +89,28 @@ def product(b_left, b_right, b_sum, SPEC: tl.constexpr):
 
 
 @triton.jit
+def wide_product(b_left, b_right, b_sum, SPEC: tl.constexpr):
+    """A `product` with an operand that float16 may not hold. TF32 has its precision, and float32's range."""
+    if SPEC.float16:
+        b_sum = tl.dot(_as_tf32(b_left), _as_tf32(b_right), b_sum, input_precision="tf32")
+    else:
+        b_sum = product(b_left, b_right, b_sum, SPEC)
+    return b_sum
+
+
+@triton.jit
+def _as_tf32(b_tile):
+    """Tensor cores cut the last 13 bits off. The factor makes up for what that takes on average."""
+    b_wide = b_tile.to(tl.float32)
+    return b_wide * (1 + 2**-11.5) if b_tile.dtype == tl.float32 else b_wide
+
+
+@triton.jit
 def summable(b_g, SPEC: tl.constexpr):
     """Gates as `decay` takes them: operands that add up to them."""
     b_g = tl.where(b_g < VANISHED, tl.full(b_g.shape, VANISHED, b_g.dtype), b_g)
     terms = (operand(b_g, SPEC),)
-    if SPEC.half and b_g.dtype != tl.bfloat16:
+    if SPEC.half and b_g.dtype != terms[0].dtype:
         terms += (operand(b_g.to(tl.float32) - terms[0].to(tl.float32), SPEC),)
     return terms
 

@@ -18,21 +18,17 @@ FEWEST_SEGMENTS, MOST_SEGMENTS, SHORTEST_SEGMENT = 3, 32, 4 * CHUNK
 WALKS_PER_MULTIPROCESSOR = 2
 
 
-def operand_dtype(call: Recurrence) -> torch.dtype:
-    """float16 is computed as float32, as states outgrow its range."""
-    return torch.bfloat16 if call.inputs[0].dtype == torch.bfloat16 else torch.float32
-
-
 def empty_pairs(call: Recurrence) -> Tensor:
-    return call.inputs[0].new_empty(*call.inputs[0].shape[:3], CHUNK, dtype=operand_dtype(call))
+    return call.inputs[0].new_empty(*call.inputs[0].shape[:3], CHUNK)
 
 
 def empty_patterns(call: Recurrence) -> Tensor:
-    return call.inputs[0].new_empty(patterns.COUNT, CHUNK, CHUNK, dtype=operand_dtype(call))
+    return call.inputs[0].new_empty(patterns.COUNT, CHUNK, CHUNK)
 
 
 def empty_states(call: Recurrence, b: Tensor, y: Tensor) -> Tensor:
-    return b.new_empty(kept_slots(call, CHUNK), *b.shape[2:], y.shape[3], dtype=operand_dtype(call))
+    dtype = torch.bfloat16 if y.dtype == torch.bfloat16 else torch.float32  # They outgrow float16's range.
+    return b.new_empty(kept_slots(call, CHUNK), *b.shape[2:], y.shape[3], dtype=dtype)
 
 
 def keeps_states(b: Tensor) -> bool:

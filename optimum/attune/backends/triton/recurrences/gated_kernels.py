@@ -16,6 +16,7 @@ from .chunks import (
     product,
     store_chunk,
     summable,
+    wide_product,
 )
 from .patterns import ACROSS_BORDER, SINCE_START, TO_BORDER, UNTIL_END, in_upper_half, pattern
 from .slots import exp, find_slot
@@ -30,7 +31,7 @@ def _diagonal(b_square):
 @triton.jit
 def _to_gates(b_ranges, b_d_log, b_d_gates, SPEC: tl.constexpr):
     """Hand the gradient of each range's sum to the gates in it."""
-    return product(tl.trans(b_ranges), b_d_log, b_d_gates, SPEC)
+    return wide_product(tl.trans(b_ranges), b_d_log, b_d_gates, SPEC)
 
 
 @triton.jit
@@ -67,7 +68,7 @@ def by_a_kernel(
             b_x = load_chunk(X, i_token, left, i_own, i_d_block, SPEC.all_heads, SPEC.plain, SPEC.block_d)
             b_y = load_chunk(Y, i_token, left, i_head, i_d_block, SPEC.heads, SPEC.plain, SPEC.block_d)
             b_dots = product(b_x, tl.trans(b_y), b_dots, SPEC)
-            b_out = product(b_x, tl.trans(load_state(STATES, i_state, i_m_block, i_d_block, SPEC)), b_out, SPEC)
+            b_out = wide_product(b_x, tl.trans(load_state(STATES, i_state, i_m_block, i_d_block, SPEC)), b_out, SPEC)
 
         gates = summable(b_g, SPEC)
         b_out = b_out * decay(pattern(PATTERNS, SINCE_START), gates) + _diagonal(b_dots) * b_b.to(tl.float32)
@@ -118,8 +119,8 @@ def by_gated_kernel(
                 b_state = load_state(STATES, i_state, i_m_block, i_d_block, SPEC)
                 b_d_state = load_state(D_STATES, i_state, i_m_block, i_d_block, SPEC)
                 b_dots = product(b_x, tl.trans(b_y), b_dots, SPEC)
-                b_d_a = product(b_x, tl.trans(b_state), b_d_a, SPEC)
-                b_d_written = product(b_y, tl.trans(b_d_state), b_d_written, SPEC)
+                b_d_a = wide_product(b_x, tl.trans(b_state), b_d_a, SPEC)
+                b_d_written = wide_product(b_y, tl.trans(b_d_state), b_d_written, SPEC)
                 b_d_chunk_decay += tl.sum(b_state.to(tl.float32) * b_d_state.to(tl.float32), 1)
 
             # Pairs with one token, or both, in another chunk.

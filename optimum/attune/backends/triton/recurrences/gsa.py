@@ -11,7 +11,7 @@ from ...._compat import softmax_backward_data
 from ...kernels.recurrence import Recurrence, Tensors
 from ..launching import dense, launch
 from .calls import is_step
-from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns, operand_dtype
+from .gated import GatedAttention, empty_pairs, empty_patterns, empty_states, keeps_states, make_patterns
 from .specs import MOST_STEP_SLOTS, step_spec
 from .step_kernels import gsa_step_kernel
 
@@ -21,7 +21,7 @@ _ABSENT = (None, None)
 def empty_kept(call: Recurrence) -> Tensors:
     """The patterns, the slots' weights, the second attention's pairs, and perhaps the states of both."""
     q, k, v, s, _ = call.inputs
-    weights = q.new_empty(*q.shape[:3], s.shape[3], dtype=operand_dtype(call))
+    weights = q.new_empty(*q.shape[:3], s.shape[3])
     states = (empty_states(call, s, k), empty_states(call, s, v)) if keeps_states(s) else ()
     return empty_patterns(call), weights, empty_pairs(call), *states
 

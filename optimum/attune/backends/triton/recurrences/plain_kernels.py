@@ -19,6 +19,7 @@ from .chunks import (
     product,
     store_chunk,
     summable,
+    wide_product,
 )
 from .patterns import SINCE_START, TO_BORDER, UNTIL_END, in_upper_half, pattern
 from .slots import find_slot
@@ -84,7 +85,7 @@ def by_x_kernel(
                 if SPEC.m_blocks > 1:
                     gates = _load_gates(GATES, i_token, left, i_head, i_m_block, SPEC)
                     b_reader = _reader(A, gates, PATTERNS, i_token, left, i_own, i_m_block, scale, SPEC)
-                b_out = product(b_reader, load_state(STATES, i_state, i_m_block, i_d_block, SPEC), b_out, SPEC)
+                b_out = wide_product(b_reader, load_state(STATES, i_state, i_m_block, i_d_block, SPEC), b_out, SPEC)
             store_chunk(OUT, b_out, i_token, left, i_own, i_d_block, SPEC.all_heads, SPEC.plain)
 
 
@@ -121,5 +122,5 @@ def by_y_kernel(
             for i_m_block in range(SPEC.m_blocks):
                 if SPEC.m_blocks > 1:
                     b_writer = _writer(B, GATES, PATTERNS, i_token, left, i_head, i_m_block, SPEC)
-                b_out = product(b_writer, load_state(D_STATES, i_state, i_m_block, i_d_block, SPEC), b_out, SPEC)
+                b_out = wide_product(b_writer, load_state(D_STATES, i_state, i_m_block, i_d_block, SPEC), b_out, SPEC)
             store_chunk(OUT, b_out, i_token, left, i_head, i_d_block, SPEC.heads, SPEC.plain)

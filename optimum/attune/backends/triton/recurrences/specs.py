@@ -13,7 +13,8 @@ class Shape(NamedTuple):
     group: int  # heads of a and x for each of those
     gated: int  # M
     plain: int  # D
-    half: bool  # whether the operands of products are bfloat16, or else float32
+    half: bool  # whether the operands of products have 16 bits, or else are float32
+    float16: bool  # whether those are float16, whose range a sum over many tokens outgrows
     precision: str
     softmax: bool  # whether a is a softmax over M that the kernels take, and take back, themselves
 
@@ -24,6 +25,7 @@ class ChunkSpec(NamedTuple):
     gated: int
     plain: int
     half: bool
+    float16: bool
     precision: str
     softmax: bool
     all_heads: int
@@ -75,14 +77,16 @@ MOST_STEP_SLOTS = 512
 
 @functools.cache
 def shape_of(heads: int, group: int, gated: int, plain: int, dtype: torch.dtype, tf32: bool, scores: bool) -> Shape:
-    half = dtype == torch.bfloat16
-    precision = "tf32" if tf32 and dtype == torch.float32 else "tf32x3"
-    return Shape(heads, group, gated, plain, half, precision, scores and gated <= (HALF_BLOCK if half else FLOAT_BLOCK))
+    half, precision = dtype != torch.float32, "tf32" if tf32 and dtype == torch.float32 else "tf32x3"
+    softmax = scores and gated <= (HALF_BLOCK if half else FLOAT_BLOCK)
+    return Shape(heads, group, gated, plain, half, dtype == torch.float16, precision, softmax)
 
 
 @functools.cache
 def chunk_spec(kernel: str, shape: Shape) -> ChunkSpec:
     largest_d, warps, stages, registers = HALF_TILINGS[kernel] if shape.half else FLOAT_TILING
+    if shape.float16 and not kernel.endswith("states"):
+        stages, registers = 1, None  # Its tiles of states are twice as large.
     if kernel == "states":
         shape = shape._replace(group=1)  # It reads b and y alone.
     block_m = HALF_BLOCK if shape.half else FLOAT_BLOCK

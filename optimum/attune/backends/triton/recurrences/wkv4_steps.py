@@ -41,13 +41,12 @@ def initial_state(p_numerator, p_denominator, p_top, i_at, m_c):
     if p_numerator is None:
         state = (b_zero, b_zero, b_zero + EMPTY_TOP)
     else:
+        b_numerator = tl.load(p_numerator + i_at, mask=m_c, other=0.0)
+        b_denominator = tl.load(p_denominator + i_at, mask=m_c, other=1.0)
         b_top = tl.load(p_top + i_at, mask=m_c, other=0.0)
-        b_top = tl.where(b_top == float("-inf"), EMPTY_TOP, b_top)  # Two tops are subtracted.
-        state = (
-            tl.load(p_numerator + i_at, mask=m_c, other=0.0),
-            tl.load(p_denominator + i_at, mask=m_c, other=1.0),
-            b_top,
-        )
+        # Two tops are subtracted, and that of empty sums would drown a low key.
+        m_empty = (b_top == float("-inf")) | ((b_numerator == 0) & (b_denominator == 0))
+        state = (b_numerator, b_denominator, tl.where(m_empty, EMPTY_TOP, b_top))
     return state
 
 
