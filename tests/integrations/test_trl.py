@@ -23,13 +23,13 @@ def packed_calls():
     """For each, the tokens that the layers got, and the distinct prefixes that the batch has."""
     calls, run_packed = [], forward.run_packed
 
-    def spy(inner, base, inputs, batch, evidence):
+    def spy(inner, base, inputs, batch, *others):
         rows = [
             [(at, it) for at, it in enumerate(row) if real[at]]
             for row, real in zip(inputs["input_ids"].tolist(), batch.kept, strict=True)
         ]
         with mock.patch.object(Packing, "__init__", autospec=True, side_effect=Packing.__init__) as made:
-            outputs = run_packed(inner, base, inputs, batch, evidence)
+            outputs = run_packed(inner, base, inputs, batch, *others)
         distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
         calls.append((made.call_args.args[-1], distinct, sum(map(len, rows))))
         return outputs

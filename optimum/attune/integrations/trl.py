@@ -26,9 +26,10 @@ from ..patches.state import state_of
 from ..patches.static.graph_ends import between_graphs
 from ..runtime.batch import KEYWORD, Batch, can_read, on_device
 
-UNDERSTOOD = ((1, 20),)  # the releases whose `forward` this file has been held against
+UNDERSTOOD = ((1, 20), (1, 21))  # the releases whose `forward` this file has been held against
 _FILE = "trl.trainer.utils"
 _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
+_CUT = "vocab_size"  # From 1.21: how many of the head's rows are scored, if not all.
 _FOR_THE_HEAD = ("fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
 # The hidden states and targets to score, what gives a result the labels' shape, and how many tokens have a label.
 _Selection = tuple[Tensor, Tensor, Callable[[Tensor], Tensor], Tensor | int]
@@ -72,7 +73,7 @@ class _Scoring:
 
     def __init__(self, function: Any, settings: dict[str, Any], needs_autocast: bool) -> None:
         self.__wrapped__, self.__name__ = function, "forward"
-        self.settings = {name: settings[name] for name in _SETTINGS}
+        self.settings: dict[str, Any] = {name: settings.get(name) for name in (*_SETTINGS, _CUT)}
         self.needs_autocast = needs_autocast  # accelerate's wrapper lies inside this one.
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +150,11 @@ def _head_reason(model: Any, settings: dict[str, Any]) -> str | None:
     is_plain = is_plain_linear(head) and not has_hooks(head) and devices.is_plain(head.weight)
     if not is_plain or head.weight.shape != (head.out_features, head.in_features):
         return "TRL scores the tokens itself for a head that is sharded, adapted or hooked"
-    if settings["cast_lm_head_to_fp32"] or not set(settings["outputs"]) <= set(TokenScores._fields):
+    if (
+        settings["cast_lm_head_to_fp32"]
+        or settings.get(_CUT)
+        or not set(settings["outputs"]) <= set(TokenScores._fields)
+    ):
         return "TRL scores the tokens itself with these settings"
     return None
 

@@ -16,6 +16,7 @@ from transformers.models.rwkv import modeling_rwkv
 
 from optimum import attune
 from optimum.attune import api
+from optimum.attune.runtime.stats import SWITCHES
 from tests.patches.rwkv4.tiny import (
     LAYERS,
     WIDTH,
@@ -53,9 +54,7 @@ def assert_skips_padding(model, weights=None, tolerance=1e-4):
 
 def own_entries(report):
     """Without those for the fast paths of transformer models."""
-    return [
-        entry for entry in report.entries if entry.patch not in ("padding", "documents", "layers", "loss", "decoding")
-    ]
+    return [entry for entry in report.entries if entry.patch not in ("documents", *SWITCHES)]
 
 
 def test_the_report():
