@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import model_peers as ways
-from .base import Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
+from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
 from .families import SHAPES, Shape, sizes
 from .models import TOLERANCE
 
@@ -118,7 +118,8 @@ TASKS = {
     "Qwen3.5-0.8B B1": Task("Qwen3.5-0.8B", "stock"),
     "Llama-3.2-1B 4 beams": Task("Llama-3.2-1B", "stock", beams=4),
 }
+_TIMING = {"min_rounds": MODEL_ROUNDS}
 CASES = tuple(
-    Case("model", f"token {name}", "cuda", partial(rivals, task), steps=task.tokens, timing={"min_rounds": 4})
+    Case("model", f"token {name}", "cuda", partial(rivals, task), steps=task.tokens, timing=_TIMING)
     for name, task in TASKS.items()
 )

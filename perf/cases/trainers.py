@@ -17,7 +17,7 @@ import torch
 from optimum import attune
 
 from . import trl_runs
-from .base import Call, Case, Disagreement, Rival, Unavailable, require_close
+from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, Unavailable, require_close
 from .models import LARGE, Size, llama
 
 UNSLOTH_PATH = "ATTUNE_UNSLOTH_PATH"  # a folder with Unsloth and the versions of TRL and datasets that it needs
@@ -142,8 +142,8 @@ _STEPS = {
 
 def _timing(kind: str, lora: bool, bits: int | None) -> dict[str, int]:
     """Steps with LoRA are replayed, and each new size of batch is recorded first."""
-    rounds, warm_ups = (4, 2) if kind == "GRPO" else (12, 24 if lora else 0)
-    return {"min_rounds": rounds, "max_rounds": rounds, "warm_ups": warm_ups}
+    warm_ups = 2 if kind == "GRPO" else 24 if lora else 0
+    return {"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS, "warm_ups": warm_ups}
 
 
 CASES = tuple(

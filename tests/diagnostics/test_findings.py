@@ -129,7 +129,8 @@ def test_a_cache_is_named_if_backward_fails_through_it(model_type):
     findings = attune.check(model)
     assert bool(findings) == fails_across_segments(model)
     for finding in findings:
-        assert (finding.kind, finding.probes, finding.patch_repairs) == ("in-place", ("carried state",), False)
+        assert (finding.kind, finding.probes) == ("in-place", ("carried state",))
+        assert finding.patch_repairs == (model_type == "qwen3_next")
         assert "copy_" in finding.code
 
 

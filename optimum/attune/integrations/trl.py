@@ -150,11 +150,8 @@ def _head_reason(model: Any, settings: dict[str, Any]) -> str | None:
     is_plain = is_plain_linear(head) and not has_hooks(head) and devices.is_plain(head.weight)
     if not is_plain or head.weight.shape != (head.out_features, head.in_features):
         return "TRL scores the tokens itself for a head that is sharded, adapted or hooked"
-    if (
-        settings["cast_lm_head_to_fp32"]
-        or settings.get(_CUT)
-        or not set(settings["outputs"]) <= set(TokenScores._fields)
-    ):
+    has_others = not set(settings["outputs"]) <= set(TokenScores._fields)
+    if has_others or settings["cast_lm_head_to_fp32"] or settings.get(_CUT):
         return "TRL scores the tokens itself with these settings"
     return None
 

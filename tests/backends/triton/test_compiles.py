@@ -129,7 +129,7 @@ def test_layer_kernels_compile_once_for_all_lengths():
     for case, kernels in zip(cases, compiled, strict=True):
         _assert_sound(90, case, kernels)
     first, *others = ([kernel["hash"] for kernel in kernels] for kernels in compiled[1:])
-    assert len(first) == 5
+    assert len(first) == 6
     assert others == [first, first]
 
 
