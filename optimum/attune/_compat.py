@@ -84,6 +84,7 @@ is_avx512_bf16_supported = _private("torch.cpu._is_avx512_bf16_supported")
 softmax_backward_data = _private("torch._softmax_backward_data")
 
 # CUDA. A build for the CPU has none of these.
+construct_storage_from_data_pointer = _private("torch._C._construct_storage_from_data_pointer")
 cuda_begin_allocate_to_pool = _private("torch._C._cuda_beginAllocateCurrentThreadToPool")
 cuda_current_device = _private("torch._C._cuda_getDevice")
 cuda_current_raw_stream = _private("torch._C._cuda_getCurrentRawStream")

@@ -118,7 +118,7 @@ TASKS = {
     "Qwen3.5-0.8B B1": Task("Qwen3.5-0.8B", "stock"),
     "Llama-3.2-1B 4 beams": Task("Llama-3.2-1B", "stock", beams=4),
 }
-_TIMING = {"min_rounds": MODEL_ROUNDS}
+_TIMING = {"min_rounds": MODEL_ROUNDS, "warm_ups": 2}  # The third call records its prompt.
 CASES = tuple(
     Case("model", f"token {name}", "cuda", partial(rivals, task), steps=task.tokens, timing=_TIMING)
     for name, task in TASKS.items()

@@ -142,7 +142,7 @@ _STEPS = {
 
 def _timing(kind: str, lora: bool, bits: int | None) -> dict[str, int]:
     """Steps with LoRA are replayed, and each new size of batch is recorded first."""
-    warm_ups = 2 if kind == "GRPO" else 24 if lora else 0
+    warm_ups = 6 if kind == "GRPO" else 24 if lora else 0
     return {"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS, "warm_ups": warm_ups}
 
 

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda_begin_allocate_to_pool, cuda_end_allocate_to_pool, foreach_copy
+from .._compat import (
+    construct_storage_from_data_pointer,
+    cuda_begin_allocate_to_pool,
+    cuda_end_allocate_to_pool,
+    foreach_copy,
+)
 from ..backends import devices
 
 SMALLEST_BUCKET = 32
@@ -92,6 +97,13 @@ def records_training(device: torch.device) -> bool:
 
 def new_pool(device: torch.device) -> Any:
     return torch.cuda.graph_pool_handle() if device.type == "cuda" else []
+
+
+def lent(x: Tensor) -> Tensor:
+    """A recording's result, without a claim on its memory. It is valid until another graph of the pool is replayed."""
+    storage = x.untyped_storage()
+    borrowed = construct_storage_from_data_pointer(storage.data_ptr(), x.device, storage.nbytes())
+    return x.new_empty(0).set_(borrowed, x.storage_offset(), x.shape, x.stride())
 
 
 def allocated(device: torch.device) -> int:

@@ -109,12 +109,9 @@ class StackRecording:
 
         self.inputs = [lane.buffer(("input", at), it).copy_(it.detach()) for at, it in enumerate(call.tensors)]
         self.outputs = [lane.buffer(("output", at), on_these_tokens(it)) for at, it in enumerate(outline.outputs)]
-        self.gradients = [
-            None if it is None else lane.buffer(("gradient", at), it if at else on_these_tokens(it))
-            for at, it in enumerate(outline.gradients)
-        ]
-        self.is_used = [it is not None or not at for at, it in enumerate(self.gradients)]
-        self.d_output = lane.buffer("d_output", self.outputs[0]) if self.gradients else None
+        self.gradients: list[Tensor | None] = []
+        self.is_used = [it is not None or not at for at, it in enumerate(outline.gradients)]
+        self.d_output = lane.buffer("d_output", self.outputs[0]) if self.is_used else None
         found: list[Tensor] = []
         with call.on_stand_ins(self.inputs[0]) as leaves:
 
@@ -124,15 +121,16 @@ class StackRecording:
                     ours.copy_(theirs.detach())
 
             def backward_pass() -> None:
-                pairs = zip(self.gradients, backward(found, [self.d_output], leaves), strict=True)
-                graphs.copy_all(*zip(*(it for it in pairs if it[0] is not None), strict=True))
+                backward(found, [self.d_output], leaves)
                 if call.redraws:  # A graph that ends where it began would not be told where that is.
                     torch.rand(1, device=lane.device)
 
             before = counts.copy()
             try:
                 self._forward = graphs.capture(forward_pass, lane.device, lane.pool)
-                self._backward = graphs.capture(backward_pass, lane.device, lane.pool) if self.gradients else None
+                self._backward = graphs.capture(backward_pass, lane.device, lane.pool) if self.is_used else None
+                if self.is_used:
+                    self.gradients = [None if it.grad is None else graphs.lent(it.grad) for it in leaves]
                 self.counts = counts - before
             finally:
                 counts.subtract(counts - before)

@@ -91,7 +91,7 @@ class Variant:
 
 
 def _fits(tokens: int, others: list[Lane], outline: Results, bytes_a_token: float, device: torch.device) -> bool:
-    """A lane holds the activations, and the gradients twice."""
+    """A lane holds the activations and the gradients, which are then copied out."""
     gradients = 2 * sum(it.nbytes for it in outline.gradients if it is not None)
     sizes = [it * bytes_a_token + gradients for it in (tokens, *(lane.tokens for lane in others))]
     total = devices.memory_of(device)

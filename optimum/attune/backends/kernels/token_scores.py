@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from ..base import Logits
 from .loss_chunks import ALIGNMENT, ChunkedLoss, gain_for, owners, round_up
 
+_FEWEST_ROWS = 512  # With fewer, a product waits for the weight to be read.
 _KEPT_TOKENS = 4  # times the hidden size. Their logits then take twice the memory of the weight's float32 gradient.
 
 
@@ -72,8 +73,11 @@ def _chunk_shapes(name: str, hidden: Tensor, weight: Tensor, *rest: Any) -> tupl
     return results, hidden.new_empty(hidden.shape[0], round_up(weight.shape[0], ALIGNMENT))
 
 
-def _chunks(backend: ChunkedLoss, tokens: int, vocabulary: int) -> list[slice]:
-    rows = backend.rows_per_chunk(vocabulary) // 128 * 128 or backend.rows_per_chunk(vocabulary)
+def _chunks(backend: ChunkedLoss, tokens: int, vocabulary: int, sums_gradient: bool) -> list[slice]:
+    """Only a sum of the weight's gradient over the chunks needs them large."""
+    rows = backend.rows_per_chunk(vocabulary)
+    rows = rows if sums_gradient else min(rows, max(_FEWEST_ROWS, rows // 4))
+    rows = rows // 128 * 128 or rows
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
 
 
@@ -95,7 +99,7 @@ class _Scores(torch.autograd.Function):
             factors = hidden.new_zeros(2, tokens, dtype=torch.float32)
             factors[0] = gain_for(hidden.dtype)
         direction, results, d_logits = hidden.new_empty(hidden.shape) if wants_hidden else None, [], None
-        for chunk in [slice(tokens)] if keeps else _chunks(backend, tokens, len(weight)):
+        for chunk in [slice(tokens)] if keeps else _chunks(backend, tokens, len(weight), False):
             given, d_logits = None if factors is None else factors[:, chunk], None
             found, d_logits = _chunk(name, hidden[chunk], weight, bias, targets[chunk], given, *form)
             results.append(found)
@@ -122,7 +126,7 @@ class _Scores(torch.autograd.Function):
         # The logits' gradient is made for factors of at most 1, which half precision holds well.
         sizes = factors[0] if d_entropy is None else factors.abs().amax(0)
         is_known = d_entropy is None and (kept is not None or not (wants_weight or wants_bias))
-        chunks = [slice(len(hidden))] if is_known else _chunks(backend, len(hidden), len(weight))
+        chunks = [slice(len(hidden))] if is_known else _chunks(backend, len(hidden), len(weight), wants_weight)
         units = factors / torch.where(sizes == 0, 1.0, sizes) * gain
         if d_entropy is not None and direction is not None:
             direction = torch.empty_like(direction)

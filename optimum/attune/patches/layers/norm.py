@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ... import _compat
 from ...ops._fusing import fusing_backend
 from ...ops._layer_norm import layer_norm
 from ...ops._rms_norm import rms_norm
@@ -30,6 +31,13 @@ class NormPlan(NamedTuple):
             and (found := self.fused(norm, fusing, x.transpose(1, 2) if swaps else x, None))
         ):
             return found[0].transpose(1, 2) if swaps else found[0]
+        return self.plain(norm, x)
+
+    def plain(self, norm: Any, x: Tensor) -> Tensor:
+        """Stock's bits. On one token the time goes to dispatching, so one call does the work of seven."""
+        is_token = self.kind == "rms" and x.shape[1:2] == (1,) and not torch.is_grad_enabled()
+        if is_token and x.is_cpu and x.dtype is not torch.float64 and not _compat.is_any_autocast_enabled():
+            return parameter(norm, "weight") * torch.rms_norm(x, x.shape[-1:], None, self.eps)
         return type(norm).forward(norm, x)
 
     def fused(self, norm: Any, fusing: Fusing, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor] | None:
@@ -54,7 +62,7 @@ def _add_and_norm(plan: NormPlan, norm: Any, fusing: Fusing | None, x: Tensor, r
     if fusing and (residual is not None or not plan.is_torchs) and (found := plan.fused(norm, fusing, x, residual)):
         return found
     stream = x if residual is None else x + residual
-    return type(norm).forward(norm, stream), stream
+    return plan.plain(norm, stream), stream
 
 
 def emit_norm(builder: Builder, plan: NormPlan, norm: nn.Module, x: int) -> int:
