@@ -44,7 +44,7 @@ def fingerprint(model: nn.Module, device: torch.device, places: Places | str | N
     """
     if _compat.len_torch_dispatch_stack() or calls_are_intercepted():
         return "a mode intercepts torch's operations"
-    if isinstance(places := places or remembered(model, places_of, _watched), str):
+    if isinstance(places := places or known_places(model), str):
         return places
     found: list[object] = [places.token, device, graphs.settings(device), requested_name(), *all_backends().values()]
     for table in places.tables:
@@ -61,6 +61,10 @@ def fingerprint(model: nn.Module, device: torch.device, places: Places | str | N
     found += (it.is_inference() or _compat.version_of(it) if it.device == device else it.item() for it in scalars)
     found += (held[name].data_ptr() for held, name in places.quantised)
     return [*found, layouts, list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))]
+
+
+def known_places(model: nn.Module) -> Places | str:
+    return remembered(model, places_of, _watched)
 
 
 def _tables(model: nn.Module) -> list[nn.Module]:

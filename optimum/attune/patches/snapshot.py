@@ -2,7 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ _CONTAINERS = (dict, list, set)
 _UNWATCHED = devices.IDLE_ATTRIBUTES | vars(nn.Module()).keys() - {"_modules", *_compat.HOOKS}
 _CHANGING = devices.IDLE_ATTRIBUTES | {_compat.CHECKPOINT}
 _MOST_KEPT = 4  # Trainers go back and forth between modes and adapters.
+_unedited: dict[int, dict[object, Any]] = {}  # by thread: the verdicts of an `unedited` block
 _forward_of = operator.attrgetter("forward")
 
 
@@ -83,6 +85,24 @@ def remembered(
 
     The module must be patched, and the verdict must not refer to it.
     """
+    if not _unedited or (known := _unedited.get(threading.get_ident())) is None:
+        return _checked(module, examine, parts, files)
+    if (module, examine) not in known:
+        known[module, examine] = _checked(module, examine, parts, files)
+    return known[module, examine]
+
+
+@contextlib.contextmanager
+def unedited() -> Iterator[None]:
+    """For a block in which none of the user's code runs. Each verdict is checked once."""
+    _unedited[threading.get_ident()] = {}
+    try:
+        yield
+    finally:
+        _unedited.pop(threading.get_ident(), None)
+
+
+def _checked(module: nn.Module, examine: Callable[[Any], _Verdict], parts: Any, files: Any) -> _Verdict:
     caches = vars(module)[STATE].caches
     kept = caches.get(examine, ())
     for index, (snapshot, verdict) in enumerate(kept):

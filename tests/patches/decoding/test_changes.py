@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers import GenerationMixin
 from transformers.models.llama import modeling_llama
@@ -18,6 +19,7 @@ from optimum.attune.patches.decoding import session
 from optimum.attune.patches.state import STATE
 from optimum.attune.runtime import graph_cache
 from tests.patches.intruders import SquashedLinears, wrap
+from tests.patches.tiny import tiny_model
 
 from .pairs import NEW, assert_generates_alike, assert_same, assert_same_cache, generated, kept, pair, prompt
 
@@ -306,3 +308,21 @@ def test_recording_again_and_again_holds_no_more_memory(device, counts):
     torch.cuda.empty_cache()
     assert_generates_alike(ordinary, replayed)
     assert counts.captures == 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
+def test_weights_of_4_bits_with_adapters_are_replayed(rows, device, counts, tmp_path):
+    peft, _ = map(pytest.importorskip, ("peft", "bitsandbytes"))
+    tiny_model("llama", hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    options = {"device_map": {"": device}, "dtype": torch.float32}
+    models = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=bits, **options)
+        adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+        models.append(peft.get_peft_model(base, adapters).eval())
+    attune.patch(models[1])
+    assert_generates_alike(*models, prompt(models[0], rows=rows))
+    assert counts.replays == NEW - 2

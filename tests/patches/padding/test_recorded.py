@@ -277,3 +277,29 @@ def test_the_memory_is_freed_at_once(way, device):
         assert lane() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("options", [{"gradient_as_bucket_view": True}, {"find_unused_parameters": True}], ids=str)
+def test_ddps_hooks_reduce_what_a_replay_gives(options, device, tmp_path):
+    def halve(state, bucket):
+        (done := torch.futures.Future()).set_result(bucket.buffer().div_(2))
+        return done
+
+    def two_steps(model, seed):
+        with model.no_sync():
+            model(**batch(model.module, seed)).loss.backward()
+        model(**batch(model.module, seed + 10)).loss.backward()
+        found = torch.cat([it.grad.flatten() for it in model.parameters()])
+        model.zero_grad()
+        return found
+
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        models = [torch.nn.parallel.DistributedDataParallel(it, **options) for it in pair("llama", device)]
+        for model in models:
+            model.register_comm_hook(None, halve)
+        for seed in range(3):
+            assert relative_error(two_steps(models[1], seed), two_steps(models[0], seed)) < 1e-4
+    finally:
+        torch.distributed.destroy_process_group()
+    assert path(models[1].module).taken == 6 - EARLY

@@ -1,4 +1,4 @@
-"""Replays `generate`'s decoding step as a graph. It acts only while the model is on a device that can replay one."""
+"""Replays `generate`'s decoding step as a graph. Where no device can, it still runs a leaner loop."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..configs import NAME, implementation
 from ..foreign import defining_class
 from ..generation import wrap_generate
 from ..patcher import REPLACED, Patcher
+from ..state import state_of
 from .loop import generate
 from .plan import decoder_of
 from .session import GRAPHS, decoder_forward
@@ -27,12 +28,12 @@ def replay_decoding(patcher: Patcher) -> None:
         if options.graph_decoding is False:
             patcher.state(model).caches.pop(GRAPHS, None)
             reason: str | None = "graph_decoding is off"
-        elif not graphs.some_device_may_replay():
-            reason = "this machine has no device that replays graphs"
         else:
             reason = _unsupported_reason(patcher, model, decoder) or wrap_generate(patcher, model, generate)
-        if reason is None:
+        if reason is None:  # The prompt and the loop gain without a graph too.
             patcher.wrap(decoder, decoder_forward, outermost=True)
+        if options.graph_decoding is not False and not graphs.some_device_may_replay():
+            reason = "this machine has no device that replays graphs"
         patcher.report("decoding", model, not reason, reason or _ON)
         reason = reason or (None if options.fast_sampling else "fast_sampling is off")
         patcher.report("sampling", model, not reason, reason or "on cuda, generate samples without sorting")
@@ -46,6 +47,8 @@ def _unsupported_reason(patcher: Patcher, model: Any, decoder: Any) -> str | Non
         return "it has a generate of its own"
     if decoder is None:
         return "it has no decoder apart from its head"
+    if model.config.model_type == "rwkv" and state_of(decoder) is None:
+        return "its layers are not patched"
     attention = [it for it in decoder.modules() if "Attention" in type(it).__name__]
     is_recurrent = not attention or family_of(model).keeps_bits or not family_of(model).package
     if not is_recurrent and (implementation(decoder) != NAME or not any(map(calls_interface, attention))):

@@ -17,6 +17,7 @@ from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
 from ...ops._sample import Sampling, sample
 from ..state import STATE
+from .plan import CACHES
 from .session import Session
 
 POLL = 4  # tokens between two looks at the rows' ends, if nothing could notice the steps in between
@@ -55,6 +56,7 @@ def run_ahead(
     has_ended = torch.zeros(rows, dtype=torch.bool, device=device)
     sequences, length, growing = pad_columns(input_ids.long(), (0, end - start)), start, None
 
+    cache_name = ""
     outputs = model._prefill(input_ids, config, inputs, is_first_iteration=True)
     with getattr(model, _compat.DECODING_SETTINGS, contextlib.nullcontext)():
         while True:
@@ -70,12 +72,13 @@ def run_ahead(
             ends = devices.read_later(has_ended) if looks else None
             if ends is not None and not is_replayed and ends().all():
                 break
-            if growing is not None and is_replayed:
+            if growing is not None and outputs.get(cache_name) is inputs.get(cache_name, ...):
                 inputs |= {name: it[..., : it.shape[-1] - end + length] for name, it in growing.items()}
             else:
                 earlier = dict(inputs)
                 inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
-                growing = _to_the_end(model, earlier, inputs, end - length) if is_replayed else None
+                growing = _to_the_end(model, earlier, inputs, end - length)
+                cache_name = next((it for it in CACHES if it in inputs), "")
             step = model.prepare_inputs_for_generation(sequences[:, :length], next_sequence_length=1, **inputs)
             outputs = model(**step, return_dict=True)
             if ends is not None and ends().all():

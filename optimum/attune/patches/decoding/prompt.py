@@ -17,12 +17,13 @@ from ..padding.head import takes_batch
 from ..padding.packed import is_checkpointed, makes_cache
 from ..padding.prefixes import is_random
 from ..state import STATE
-from .plan import decoder_of
 
 
-def run_prompt(forward: Callable[..., Any], model: Any, inputs: dict[str, Any], name: str, is_unwatched: bool) -> Any:
+def run_prompt(
+    forward: Callable[..., Any], model: Any, decoder: Any, inputs: dict[str, Any], name: str, is_unwatched: bool
+) -> Any:
     """`inputs[name]` is the cache. With `is_unwatched`, no hook or wrapper of the user's sees the decoder's result."""
-    decoder, cache = decoder_of(model), inputs.get(name)
+    cache = inputs.get(name)
     is_new = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False) and not cache.offloading
     if not is_new or caches.with_keys(cache) or is_checkpointed(decoder):
         return forward(**inputs)

@@ -21,7 +21,7 @@ from ..fingerprint import fingerprint
 from ..rwkv4.model import HeadInputs
 from ..state import STATE, Wrapper
 from . import rotary
-from .plan import CACHES, MIN_STEPS, TOO_SHORT, Plan, decoder_of, plan_for, signature, tokens_of, varying
+from .plan import CACHES, MIN_STEPS, TOO_SHORT, Plan, plan_for, signature, tokens_of, varying
 from .prompt import run_prompt
 
 GRAPHS = "graphs"
@@ -34,7 +34,7 @@ _sessions: dict[tuple[int, int], "Session"] = {}  # by thread and decoder
 def decoder_forward(forward: Wrapper, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling() and _sessions:
         session = _sessions.get((threading.get_ident(), id(decoder)))
-        if session is not None and (inputs := by_name(decoder, args, kwargs)) is not None:
+        if session is not None and not session.is_over and (inputs := by_name(decoder, args, kwargs)) is not None:
             return session(functools.partial(forward, decoder), inputs)
     return forward(decoder, *args, **kwargs)
 
@@ -42,12 +42,16 @@ def decoder_forward(forward: Wrapper, decoder: Any, /, *args: Any, **kwargs: Any
 class Session:
     """Any token that cannot be replayed takes the ordinary step."""
 
-    def __init__(self, model: Any, config: GenerationConfig, steps: int, mask: Any, is_unwatched: bool) -> None:
+    def __init__(
+        self, model: Any, decoder: Any, config: GenerationConfig, steps: int | None, mask: Any, is_unwatched: bool
+    ) -> None:
+        """Without a number of `steps` to replay, it serves the prompt alone."""
         self.recording: Recording | None = None  # the one whose memory stands in for the cache
-        self._model, self._decoder, self._state = model, decoder_of(model), vars(model)[STATE]
+        self._model, self._decoder, self._state = model, decoder, vars(model)[STATE]
         self._graphs: GraphCache = self._state.caches.setdefault(GRAPHS, GraphCache())
         self._config, self._mask, self._is_unwatched = config, mask, is_unwatched
-        self._steps_left = steps
+        self._steps_left = steps or 0
+        self.is_over, self._replays = False, steps is not None
         self._cache: Any = ...  # what the last call returned; a call with another, as guidance makes, is passed by
         self._room: float = 0  # how many more steps the recording can take
         self._on_trial: Recording | None = None
@@ -73,7 +77,8 @@ class Session:
         cache = inputs.get(name)
         cache = cache.state if type(cache) is HeadInputs else cache
         if self._cache is ...:
-            return self._noted(run_prompt(forward, self._model, inputs, name, self._is_unwatched))
+            self.is_over = not self._replays
+            return self._noted(run_prompt(forward, self._model, self._decoder, inputs, name, self._is_unwatched))
         is_reordered = self._config.num_beams > 1 and self._config.guidance_scale in (None, 1)
         if cache is None or (cache is not self._cache and (isinstance(cache, Cache) or not is_reordered)):
             if self._cache is None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .activation import emit_with_linear
 from .parts import Fusing, parameter
 from .program import Builder
-from .projection import LowRank, dequantiser
+from .projection import LowRank, dequantiser, is_plain_linear
 
 
 def emit_linear(
@@ -21,7 +21,8 @@ def emit_linear(
     parameters = [builder.none if load else builder.parameter(linear, "weight"), builder.parameter(linear, "bias")]
     inputs = x, builder.none if update is None else update
     step = None if load and builder.is_token else ("linear", parameters, load)  # One token reads it as it is stored.
-    return builder.emit(functools.partial(_linear, linear), inputs, step)
+    is_bare = update is None and is_plain_linear(linear)
+    return builder.emit(functools.partial(_bare_linear if is_bare else _linear, linear), inputs, step)
 
 
 def emit_low_rank(builder: Builder, adapter: LowRank, x: int) -> int:
@@ -32,6 +33,10 @@ def emit_low_rank(builder: Builder, adapter: LowRank, x: int) -> int:
 
 def _linear(linear: nn.Module, fusing: Fusing | None, x: Tensor, update: Tensor | None) -> Tensor:
     return linear.forward(x) if update is None else add_update(fusing, linear.forward(x), update)
+
+
+def _bare_linear(linear: nn.Module, fusing: Fusing | None, x: Tensor, update: None) -> Tensor:
+    return nn.functional.linear(x, parameter(linear, "weight"), parameter(linear, "bias"))
 
 
 def _low_rank(adapter: LowRank, fusing: Fusing | None, x: Tensor) -> Tensor:
