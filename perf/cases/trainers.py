@@ -54,10 +54,10 @@ def _trainer(kind: str, lora: bool, bits: int | None, size: Size, device: torch.
     return trl_runs.trainer(kind, model, size.length, lora, settings, **others)
 
 
-def _patched(make: Callable[..., Any]) -> Call:
+def _patched(make: Callable[..., Any], **options: bool) -> Call:
     trainer = make()
     try:
-        attune.patch(trainer)
+        attune.patch(trainer, **options)
     except TypeError as error:
         raise Unavailable("this revision's patch takes no trainer") from error
     return trl_runs.Steps(trainer)
@@ -123,9 +123,11 @@ def optimizer_step(kind: str, lora: bool, bits: int | None, size: Size, device: 
     ways: dict[str, Callable[[], Call]] = {"stock": lambda: trl_runs.Steps(make()), "patched": partial(_patched, make)}
     if kind in ("SFT", "DPO"):  # Liger fails under Reward, and is slower than stock under GRPO.
         ways["Liger"] = partial(_liger, make)
+    if kind == "Reward":
+        ways["patched, graph_layers"] = partial(_patched, make, graph_layers=True)
     if kind == "DPO" and lora:
         ways["Unsloth"] = partial(_unsloth, size, device)
-    return {name: Rival("ours" if name == "patched" else "peer", way, verify) for name, way in ways.items()}
+    return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in ways.items()}
 
 
 _STEPS = {
@@ -141,8 +143,8 @@ _STEPS = {
 
 
 def _timing(kind: str, lora: bool, bits: int | None) -> dict[str, int]:
-    """Steps with LoRA are replayed, and each new size of batch is recorded first."""
-    warm_ups = 6 if kind == "GRPO" else 24 if lora else 0
+    """Where steps are replayed, each new size of batch is recorded first."""
+    warm_ups = 6 if kind == "GRPO" else 24 if lora or kind == "Reward" else 0
     return {"min_rounds": MODEL_ROUNDS, "max_rounds": MODEL_ROUNDS, "warm_ups": warm_ups}
 
 
