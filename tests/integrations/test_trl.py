@@ -40,10 +40,9 @@ def packed_calls():
 
 def logs(trainer, route):
     times = ("runtime", "second", "time", *["flos"] * (route == "model"))  # TRL pads further for sdpa on a GPU.
-    return [
-        {name: it for name, it in log.items() if not any(map(name.__contains__, times))}
-        for log in trainer.state.log_history
-    ]
+    history = trainer.state.log_history
+    history[0].pop("rewards/accuracies" if trainer.model.device.type == "cuda" else "", None)  # All are ties at first.
+    return [{name: it for name, it in log.items() if not any(map(name.__contains__, times))} for log in history]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])

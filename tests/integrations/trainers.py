@@ -58,7 +58,7 @@ def build(kind, folder, output, route=None, lora=False, steps=2, backend=None, *
         **({"reward_funcs": _length} if more else {}),
     )
     if route == "trainer":
-        attune.patch(trainer, backend)
+        attune.patch(trainer, backend, fast_sampling=False)  # It would draw other completions than stock.
     return trainer
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -148,6 +148,12 @@ def _with_private_configs(forward: Wrapper, module: Any, /, *args: Any, **kwargs
         return forward(module, *args, **kwargs)
     finally:
         _exchange(module, state, -1)
+
+
+def as_in_a_call(module: Any, function: Callable[[], Any]) -> Any:
+    """For what runs the inside of the module's `forward` again, after the call has ended."""
+    is_lent = _LENT in getattr(module, STATE).settings
+    return _with_private_configs(lambda module: function(), module) if is_lent else function()
 
 
 def _exchange(module: Any, state: Any, step: int) -> None:

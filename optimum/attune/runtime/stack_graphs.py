@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .. import _compat
 from . import graphs
@@ -31,14 +30,15 @@ class StackCall(NamedTuple):
         return torch.is_grad_enabled() and (bool(self.places) or self.tensors[0].requires_grad)
 
     @contextlib.contextmanager
-    def on_stand_ins(self, first: Tensor) -> Iterator[list[Tensor]]:
+    def on_stand_ins(self, first: Tensor, are_views: bool = False) -> Iterator[list[Tensor]]:
         """Leaves on the same memory. Nobody's hooks see their gradients, and no other stream waits for them."""
         originals = [held[name] for held, name in self.places]
-        twins = {id(it): nn.Parameter(it.detach()) for it in originals}
+        twins = {id(it): it.view_as(it) if are_views else nn.Parameter(it.detach()) for it in originals}
         try:
             for (held, name), it in zip(self.places, originals, strict=True):
                 held[name] = twins[id(it)]
-            yield [first.detach().requires_grad_(self.tensors[0].requires_grad), *twins.values()]
+            first = first.view_as(first) if are_views else first.detach().requires_grad_(self.tensors[0].requires_grad)
+            yield [first, *twins.values()]
         finally:
             for (held, name), it in zip(self.places, originals, strict=True):
                 held[name] = it
@@ -48,11 +48,17 @@ class StackCall(NamedTuple):
         return [self.tensors[0], *{id(it): it for it in [held[name] for held, name in self.places]}.values()]
 
 
-def backward(outputs: Sequence[Tensor], d_outputs: Sequence[Tensor | None], leaves: list[Tensor]) -> list[Any]:
-    pairs = [it for it in zip(outputs, d_outputs, strict=False) if it[1] is not None]
+def backward(
+    outputs: Sequence[Tensor], d_outputs: Sequence[Tensor | None], leaves: list[Tensor], create_graph: bool = False
+) -> list[Any]:
+    used, seeds = zip(*(it for it in zip(outputs, d_outputs, strict=False) if it[1] is not None), strict=True)
     with torch.autocast(outputs[0].device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.backward([it for it, _ in pairs], [it for _, it in pairs])  # type: ignore[misc]
-    return [it.grad for it in leaves]
+        if not create_graph:  # Reentrant checkpointing allows no other way.
+            torch.autograd.backward(used, seeds)
+            return [it.grad for it in leaves]
+        wanted = [it for it in leaves if it.requires_grad]
+        found = iter(torch.autograd.grad(used, wanted, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if it.requires_grad else None for it in leaves]
 
 
 class Lane:
@@ -91,49 +97,38 @@ class Claim:
 
 
 class Results(NamedTuple):
-    """Those of a call, or empty tensors on the meta device in their likeness."""
-
     outputs: Sequence[Tensor]
     gradients: Sequence[Tensor | None]
 
-    def outline(self) -> "Results":
-        return Results(*([None if it is None else it.to("meta") for it in part] for part in self))  # type: ignore[arg-type]
-
 
 class StackRecording:
-    def __init__(self, call: StackCall, lane: Lane, outline: Results, counts: Counter[Any]) -> None:
-        """`outline` is that of such a call on any number of tokens. `counts` is what the ordinary path adds to."""
+    """Its results lie in the lane's pool, and are copied out as soon as a replay has made them."""
 
-        def on_these_tokens(x: Tensor) -> Tensor:
-            return x.new_empty(1, call.tensors[0].shape[1], *x.shape[2:])
-
+    def __init__(self, call: StackCall, lane: Lane, counts: Counter[Any]) -> None:
+        """`counts` is what the ordinary path adds to."""
         self.inputs = [lane.buffer(("input", at), it).copy_(it.detach()) for at, it in enumerate(call.tensors)]
-        self.outputs = [lane.buffer(("output", at), on_these_tokens(it)) for at, it in enumerate(outline.outputs)]
         self.gradients: list[Tensor | None] = []
-        self.is_used = [it is not None or not at for at, it in enumerate(outline.gradients)]
-        self.d_output = lane.buffer("d_output", self.outputs[0]) if self.is_used else None
         found: list[Tensor] = []
-        with call.on_stand_ins(self.inputs[0]) as leaves:
 
-            def forward_pass() -> None:
-                found.extend(call.run(leaves[0], *self.inputs[1:]))
-                for ours, theirs in zip(self.outputs, found, strict=True):
-                    ours.copy_(theirs.detach())
+        def backward_pass() -> None:
+            backward(found, [self.d_output], leaves)
+            if call.redraws:  # A graph that ends where it began would not be told where that is.
+                torch.rand(1, device=lane.device)
 
-            def backward_pass() -> None:
-                backward(found, [self.d_output], leaves)
-                if call.redraws:  # A graph that ends where it began would not be told where that is.
-                    torch.rand(1, device=lane.device)
-
-            before = counts.copy()
-            try:
-                self._forward = graphs.capture(forward_pass, lane.device, lane.pool)
-                self._backward = graphs.capture(backward_pass, lane.device, lane.pool) if self.is_used else None
-                if self.is_used:
+        before = counts.copy()
+        try:
+            with call.on_stand_ins(self.inputs[0]) as leaves:
+                tensors = leaves[0], *self.inputs[1:]
+                self._forward = graphs.capture(lambda: found.extend(call.run(*tensors)), lane.device, lane.pool)
+                self.outputs = [graphs.lent(it) for it in found]
+                if call.trains():
+                    self.d_output = lane.buffer("d_output", found[0])
+                    self._backward = graphs.capture(backward_pass, lane.device, lane.pool)
                     self.gradients = [None if it.grad is None else graphs.lent(it.grad) for it in leaves]
-                self.counts = counts - before
-            finally:
-                counts.subtract(counts - before)
+            self.counts = counts - before
+        finally:
+            counts.subtract(counts - before)
+        self.is_used = [it is not None or not at for at, it in enumerate(self.gradients)]
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         graphs.copy_all(self.inputs, tensors)
@@ -141,8 +136,8 @@ class StackRecording:
         return tuple([it.clone() for it in self.outputs])
 
     def backward(self, d_output: Tensor) -> list[Tensor | None]:
-        self.d_output.copy_(d_output)  # type: ignore[union-attr]
-        self._backward()  # type: ignore[misc]
+        self.d_output.copy_(d_output)
+        self._backward()
         found = [it for it in self.gradients if it is not None]
         copies: dict[int, Tensor] = {}
         for dtype in {it.dtype for it in found}:  # One call allocates and fills all of a dtype.
@@ -172,21 +167,21 @@ class _Replayed(torch.autograd.Function):
         return recording.forward(call.tensors)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *d_outputs: Any) -> tuple[Tensor | None, ...]:
         first, recording, claim = ctx.saved_tensors[0], ctx.recording, ctx.claim
         ctx.recording = ctx.claim = None
         if all(it is None for it in d_outputs):
             return (None,) * len(ctx.needs_input_grad)
-        if claim is not None and d_outputs[0] is not None and all(it is None for it in d_outputs[1:]):
+        create_graph, is_hidden_alone = torch.is_grad_enabled(), all(it is None for it in d_outputs[1:])
+        if claim is not None and is_hidden_alone and not create_graph:
             with graphs.forked_generator(first.device, ctx.state) if ctx.call.redraws else contextlib.nullcontext():
                 found = recording.backward(d_outputs[0])
-        else:  # A second backward pass, or one through the cache: the ordinary path runs again.
+        else:  # A second backward pass, one through the cache, or one to differentiate: the ordinary path runs again.
             call = ctx.call._replace(tensors=(first, *ctx.call.tensors))
-            with torch.enable_grad(), call.on_stand_ins(first) as leaves:
+            with torch.enable_grad(), call.on_stand_ins(first, create_graph) as leaves:
                 with graphs.forked_generator(first.device, ctx.state), ctx.autocast:
                     outputs = call.run(leaves[0], *call.tensors[1:])
-                found = backward(outputs, d_outputs, leaves)
+                found = backward(outputs, d_outputs, leaves, create_graph)
         return None, None, None, *(it for it, is_used in zip(found, ctx.is_used, strict=True) if is_used)
 
 

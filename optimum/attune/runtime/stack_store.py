@@ -3,14 +3,14 @@
 import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends import devices
 from . import graphs
-from .stack_graphs import Claim, Lane, Results, StackCall, StackRecording, agrees, ordinary_results
+from .stack_graphs import Claim, Lane, StackCall, StackRecording, agrees, ordinary_results
 
 ORDINARY_CALLS = 2  # A model that is called once or twice gains nothing from a recording.
 MEMORY_SHARE = 1 / 4  # of the device's, for all the lanes of one variant
@@ -18,6 +18,15 @@ MOST_LANES = 2  # forward passes that wait for their backward pass
 MOST_RECORDINGS = 48  # in a lane
 MOST_VARIANTS = 4
 MOST_IDLE_CALLS = 256
+
+
+PATIENCE = 0.5  # rows' worth of riders, after which a closer size is recorded
+
+
+class Sizes(NamedTuple):
+    tokens: int  # of the row
+    whole: int  # of its sequences, with a copy of a shared prefix for each
+    sequences: int
 
 
 class Variant:
@@ -30,7 +39,27 @@ class Variant:
         self.reason: str | None = self.NEW  # why its calls take the ordinary path
         self.facts: dict[str, Any] = {}  # its caller's
         self.lanes: list[Lane] = []
-        self._checked: dict[Hashable, tuple[Results, float]] = {}  # by kind of call: its outline, and bytes a token
+        self._sizes: set[Sizes] = set()
+        self._riders = 0.0
+        self._checked: dict[Hashable, tuple[int, float]] = {}  # by kind of call: bytes of gradients, and for a token
+
+    def sizes_for(self, ideal: Sizes, repeats: int) -> Sizes:
+        """A recording costs several steps. So a larger one serves, until the riders that this takes have added up."""
+        fitting = [
+            it
+            for it in self._sizes
+            if it.tokens >= ideal.tokens and it.sequences >= ideal.sequences
+            if it.whole >= it.tokens + repeats and (repeats or it.whole == it.tokens)
+        ]
+        if fitting:
+            self._riders += min(fitting).tokens / ideal.tokens - 1
+            if self._riders < PATIENCE or min(fitting).tokens == ideal.tokens or len(self._sizes) >= MOST_RECORDINGS:
+                return min(fitting)
+        if all(it.tokens < ideal.tokens for it in self.lanes):
+            self._sizes.clear()
+        self._sizes.add(ideal)
+        self._riders = 0.0
+        return ideal
 
     def replay(self, call: StackCall, kind: Hashable, counts: Counter[Any], is_random: bool) -> Sequence[Tensor] | str:
         """The call's results, or why it must take the ordinary path. Calls of one `kind` differ only in their sizes."""
@@ -60,11 +89,11 @@ class Variant:
             if key[0] not in self._checked:
                 expected, kept = ordinary_results(call)
                 counts.subtract(counts - before)
-                self._checked[key[0]] = expected.outline(), kept / tokens
-            outline, bytes_a_token = self._checked[key[0]]
+                self._checked[key[0]] = sum(it.nbytes for it in expected.gradients if it is not None), kept / tokens
+            gradients, bytes_a_token = self._checked[key[0]]
             if claim is None or claim.lane.tokens < tokens:
                 others = [it for it in self.lanes if claim is None or it is not claim.lane]
-                if not _fits(tokens, others, outline, bytes_a_token, device):
+                if not _fits(tokens, others, gradients, bytes_a_token, device):
                     self._checked.pop(key[0]) if expected is not None else None
                     return self._stop_if_empty("its activations would take too much of the device's memory")
                 self.lanes, claim = others, None
@@ -72,7 +101,7 @@ class Variant:
                 self.lanes.append(lane := Lane(tokens, device))
                 claim = lane.claim()
             drawn = torch.get_rng_state()
-            recording = StackRecording(call, claim.lane, outline, counts)
+            recording = StackRecording(call, claim.lane, counts)
             if is_random and not torch.equal(drawn, torch.get_rng_state()):
                 return self._stop("it draws random numbers on the host")
             if expected is not None and not agrees(recording, call, expected):
@@ -90,10 +119,9 @@ class Variant:
         return reason if self.lanes else self._stop(reason)
 
 
-def _fits(tokens: int, others: list[Lane], outline: Results, bytes_a_token: float, device: torch.device) -> bool:
+def _fits(tokens: int, others: list[Lane], gradients: int, bytes_a_token: float, device: torch.device) -> bool:
     """A lane holds the activations and the gradients, which are then copied out."""
-    gradients = 2 * sum(it.nbytes for it in outline.gradients if it is not None)
-    sizes = [it * bytes_a_token + gradients for it in (tokens, *(lane.tokens for lane in others))]
+    sizes = [it * bytes_a_token + 2 * gradients for it in (tokens, *(lane.tokens for lane in others))]
     total = devices.memory_of(device)
     return not total or (sum(sizes) <= MEMORY_SHARE * total and 2 * sizes[0] <= graphs.available(device))
 

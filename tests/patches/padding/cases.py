@@ -9,6 +9,7 @@ import transformers
 
 from optimum import attune
 from optimum.attune.patches.attention import forward
+from optimum.attune.runtime import graphs
 from tests.patches.tiny import LENGTH, batch_for, relative_error, tiny_config
 
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2")
@@ -40,14 +41,14 @@ def labelled(model, padding):
 
 @contextlib.contextmanager
 def shapes_seen():
-    """The set of (B, T) that attention is called with."""
+    """The set of (B, T) that attention is called with, on the ordinary path: a recording rounds its row up."""
     shapes, attend = set(), forward._attend
 
     def spy(module, query, *rest):
         shapes.add((query.shape[0], query.shape[2]))
         return attend(module, query, *rest)
 
-    with mock.patch.object(forward, "_attend", spy):
+    with mock.patch.object(forward, "_attend", spy), mock.patch.object(graphs, "records_training", return_value=False):
         yield shapes
 
 

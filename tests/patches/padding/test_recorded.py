@@ -79,10 +79,35 @@ def test_prompts_are_replayed_before_a_replayed_decoding(device):
 
 
 def test_sizes_share_a_lane_and_a_larger_one_begins_anew(device, counts):
-    models, rows = pair("llama", device), [6, 6, 6, 2, 6, 14, 2, 14]
+    models, rows = pair("llama", device), [6, 6, 6, 2, 2, 6, 14, 2, 14]
     assert_steps_alike(models, lambda model, at: model(**batch(model, 0, rows[at])).loss, range(len(rows)))
     (lane,) = state_of(models[1].model).caches[recorded.STACKS].variants[0].lanes
-    assert (len(lane.recordings), counts.captures, path(models[1]).taken) == (2, 8, 6)
+    assert (len(lane.recordings), counts.captures, path(models[1]).taken) == (2, 8, 7)
+
+
+@pytest.mark.parametrize("repeats", [0, 500])
+def test_a_larger_size_serves_until_its_riders_add_up(repeats):
+    def sizes(tokens):
+        return stack_store.Sizes(tokens, tokens + repeats, 32)
+
+    variant = stack_store.Variant(None)
+    variant.lanes = [stack_store.Lane(1200, torch.device("cpu"))]
+    found = [variant.sizes_for(sizes(it), repeats).tokens for it in (1200, 1000, 1000, 1000, 1000, 1100, 900)]
+    assert found == [1200, 1200, 1200, 1000, 1000, 1200, 1000]
+    assert variant.sizes_for(other := stack_store.Sizes(900, 1800, 32), repeats + 1) == other
+
+
+def test_a_gradient_that_is_differentiated_again_is_stocks(device):
+    """The reference has second derivatives."""
+    models = pair("llama", device, attn_implementation="eager")
+    attune.patch(models[1], "reference", fuse_layers=False)
+
+    def with_penalty(model, seed):
+        weight, loss = model.model.layers[0].mlp.up_proj.weight, plain_loss(model, seed)
+        return loss + 100 * torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()
+
+    assert_steps_alike(models, with_penalty)
+    assert path(models[1]).taken == 2
 
 
 @pytest.mark.parametrize("kind", ["no mask", "shared prefixes", "documents", "left padding"])
@@ -249,7 +274,7 @@ def test_an_edit_is_followed(edit, device):
 
 FAULTS = {
     "could not be recorded": (graphs, "_record", mock.Mock(side_effect=torch.OutOfMemoryError)),
-    "does not give": (graphs, "_record", lambda *unused: lambda: None),
+    "does not give": (graphs, "lent", torch.zeros_like),
     "too much of the device's memory": (stack_store, "_fits", lambda *unused: False),
     "enough work": (recorded, "MOST_WORK", 1),
 }

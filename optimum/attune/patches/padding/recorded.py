@@ -16,8 +16,9 @@ from ...runtime.batch import Batch
 from ...runtime.packing import CollectingCache
 from ...runtime.sharing import Sharing
 from ...runtime.stack_graphs import StackCall
-from ...runtime.stack_store import StackStore, Variant
+from ...runtime.stack_store import Sizes, StackStore, Variant
 from ..calls import CONSTANTS
+from ..configs import as_in_a_call
 from ..fingerprint import fingerprint, places_of
 from ..state import State, Wrapper
 from .packed import follows_last_position, is_checkpointed, makes_cache
@@ -73,18 +74,20 @@ def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Var
     places, weights, is_adapted, _ = facts[STACKS]
     work, limit = weights * (int(batch.kept.sum()) - batch.repeats), MOST_ADAPTED_WORK if is_adapted else MOST_WORK
     # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
-    if work > limit * (4 if any(it.lanes for it in store.variants) else 1) and not state.options.graph_layers:
+    is_on = torch.is_grad_enabled()
+    is_held = any(it.lanes and it.facts["trains"] == is_on for it in store.variants)
+    if work > limit * (4 if is_held else 1) and not state.options.graph_layers:
         return "the device has enough work to hide the host's"
     if isinstance(current := fingerprint(base, tokens.device, places), str):
         store.variants.clear()
         return current
     if any(kind == "_parameters" for kind, _ in places.own):
         return "it has parameters outside its modules"
-    is_on = torch.is_grad_enabled()
     needs = (
         [type(it := held.get(name)) is nn.Parameter and it.requires_grad for held, name in places.held] if is_on else []
     )
     variant = store.variant([current, is_on, needs])
+    variant.facts["trains"] = is_on
     if variant.reason is not None:
         return variant.reason
     trained = [it for it, is_needed in zip(places.held, needs, strict=False) if is_needed]
@@ -113,14 +116,14 @@ class Recorder:
     def __init__(self, state: State, variant: Variant, places: list[Any], fineness: int) -> None:
         self._state, self._variant, self._places, self._fineness = state, variant, places, fineness
 
-    def sizes(self, distinct: int, whole: int, sequences: int) -> tuple[int, int, int]:
+    def sizes(self, distinct: int, whole: int, sequences: int) -> Sizes:
         """Each rounded up so that it recurs. There is at least one rider, and sequences enough to keep theirs short."""
         tokens = graphs.rounded(max(distinct + 1, 64), self._fineness)
         if self._fineness > 4 and all(it.tokens < tokens for it in self._variant.lanes):
-            tokens = graphs.rounded(tokens * 11 // 10, self._fineness)  # A larger row drops a lane's recordings.
-        self._count, needed = distinct, tokens + whole - distinct
-        whole = tokens if needed == tokens else tokens * graphs.rounded(-(-2 * needed // tokens), 2) // 2
-        return tokens, whole, graphs.rounded(max(sequences, 16), 1) + 16
+            tokens = graphs.rounded(tokens * 21 // 20, self._fineness)  # A larger row drops a lane's recordings.
+        self._count, repeats = distinct, whole - distinct
+        whole = tokens * graphs.rounded(2 + -(-2 * repeats // tokens), 2) // 2
+        return self._variant.sizes_for(Sizes(tokens, whole, graphs.rounded(max(sequences, 16), 1) + 16), repeats)
 
     def __call__(self, forward: Wrapper, base: Any, inputs: dict[str, Any], cache_name: str, cache: Any) -> Any:
         """As `forward(base, **inputs)`, whose mask is a `Batch` and whose cache is an `UnpackingCache` or None."""
@@ -147,8 +150,9 @@ class Recorder:
             twin.sharing = Sharing(named["sources"], named["firsts"]) if "sources" in named else None
             twin.laid_out(given[0], named.get("key_mask"), named["cu_seqlens"], traits[1])
             own: Any = {"attention_mask": twin, **({cache_name: CollectingCache()} if has_cache else {})}
+            once = functools.partial(forward, base, **constants | {name: named[name] for name in own_inputs} | own)
             with use_backend(backend), contextlib.nullcontext() if is_random_here else _without_random_state(base):
-                outputs = forward(base, **constants | {name: named[name] for name in own_inputs} | own)
+                outputs = as_in_a_call(base, once)
             if set(outputs) - {"last_hidden_state", "pooler_output", cache_name}:
                 raise ValueError("it returns more than its last hidden state")
             facts["outputs"] = type(outputs), "pooler_output" in outputs
