@@ -17,10 +17,11 @@ from .walk_kernels import walk_back_kernel, walk_kernel
 def empty_kept(call: Recurrence) -> Tensors:
     """The inverses, scores and factors; and if the call trains, the errors and the states."""
     _, k, v, _, _ = call.inputs
-    chunk = chunk_size(k.dtype != torch.float32, k.shape[3])
+    half = k.dtype != torch.float32
+    chunk = chunk_size(half, k.shape[3])
     lanes = (kept_slots(call, chunk), v.shape[2])
     factors = k.new_empty(*lanes, FACTOR_ROWS.value, chunk, dtype=torch.float32)
-    pairs = (k.new_empty(*lanes, chunk, chunk), k.new_empty(*lanes, chunk, chunk), factors)
+    pairs = (k.new_empty(*lanes, 1 + half, chunk, chunk), k.new_empty(*lanes, chunk, chunk), factors)
     return (*pairs, v.new_empty(v.shape), k.new_empty(*lanes, v.shape[3], k.shape[3])) if call.trains else pairs
 
 

@@ -27,6 +27,7 @@ from .tiles import (
     load_values,
     pair_decays,
     product,
+    remainder,
     state_at,
     store_keys,
 )
@@ -105,7 +106,10 @@ def gradients_kernel(
         b_d_beta = tl.sum(b_paths, 0) + b_to_state
         b_along_k += b_d_beta * b_beta
         # [i, t]: the paths that cross gate t and end at token i, or if that is earlier, start there.
-        b_crossing = product(b_paths * b_beta[None, :], (~m_not_earlier).to(b_k.dtype), None, SPEC)
+        b_paths, b_is_earlier = b_paths * b_beta[None, :], (~m_not_earlier).to(b_k.dtype)
+        b_crossing = product(b_paths, b_is_earlier, None, SPEC)
+        if SPEC.half:  # With parallel keys, the paths alternate in sign.
+            b_crossing = product(remainder(b_paths, b_k.dtype), b_is_earlier, b_crossing, SPEC)
         b_crossing += (b_state_to_q + b_state_to_k)[:, None]
         b_d_g = tl.sum(tl.where(m_not_earlier, b_crossing, (b_to_state * b_beta)[:, None]), 0)
         b_d_g += tl.sum(b_across) * last_factor(FACTORS, i_lane, SINCE, SPEC)

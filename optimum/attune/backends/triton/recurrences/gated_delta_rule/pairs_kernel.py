@@ -17,11 +17,13 @@ from .tiles import (
     Q_READS,
     SINCE,
     factors_at,
+    inverse_at,
     load_gates,
     load_keys,
     pair_decays,
     pairs_at,
     product,
+    remainder,
 )
 
 
@@ -75,7 +77,7 @@ def pairs_kernel(
     Q, K, p_g, p_beta, INVERSES, SCORES, FACTORS, p_cu_seqlens, sequences: tl.int32, tokens: tl.int32,
     scale: tl.float32, SPEC: tl.constexpr,
 ):  # fmt: skip
-    """A program has one value head of one chunk. INVERSES and SCORES: [chunks, Hv, C, C]."""
+    """A program has one value head of one chunk. INVERSES: [chunks, Hv, terms, C, C]; SCORES has one term."""
     i_lane, i_head = tl.program_id(0).to(tl.int64), tl.program_id(0) % SPEC.value_heads
     _, start, length, i_chunk = find_slot(
         p_cu_seqlens, sequences, tokens, tl.program_id(0) // SPEC.value_heads, SPEC.chunk
@@ -106,4 +108,6 @@ def pairs_kernel(
         tl.store(pairs_at(SCORES, i_lane, SPEC), b_scores.to(b_k.dtype))
         b_lower = product(b_k, tl.trans(b_k), None, SPEC) * b_weights * b_k_norm[:, None]
         b_inverse = _invert(tl.where(i_t[:, None] > i_t[None, :], b_lower, 0.0), b_k.dtype == tl.float16, SPEC)
-        tl.store(pairs_at(INVERSES, i_lane, SPEC), b_inverse.to(b_k.dtype))
+        tl.store(inverse_at(INVERSES, i_lane, 0, SPEC), b_inverse.to(b_k.dtype))
+        if SPEC.half:
+            tl.store(inverse_at(INVERSES, i_lane, 1, SPEC), remainder(b_inverse, b_k.dtype))

@@ -114,6 +114,18 @@ def pairs_at(p_pairs, i_lane, SPEC: tl.constexpr):
 
 
 @triton.jit
+def inverse_at(INVERSES, i_lane, TERM: tl.constexpr, SPEC: tl.constexpr):
+    """In half precision it is the sum of two terms. With parallel keys, its rounding would outweigh all the others."""
+    return pairs_at(INVERSES, 2 * i_lane + TERM if SPEC.half else i_lane, SPEC)
+
+
+@triton.jit
+def remainder(b_tile, dtype: tl.constexpr):
+    """What rounding to that dtype loses."""
+    return (b_tile - b_tile.to(dtype).to(tl.float32)).to(dtype)
+
+
+@triton.jit
 def state_at(p_states, i_lane, i_v, TRANSPOSED: tl.constexpr, SPEC: tl.constexpr):
     """The pointers and the mask of [block_v, block_k]. The chunks' states are TRANSPOSED, [V, K]; a caller's not."""
     i_values, i_keys = i_v + tl.arange(0, SPEC.block_v)[:, None], tl.arange(0, SPEC.block_k)[None, :]

@@ -15,6 +15,7 @@ from .tiles import (
     Q_READS,
     SINCE,
     factors_at,
+    inverse_at,
     last_factor,
     load_keys,
     load_values,
@@ -62,11 +63,14 @@ def walk_kernel(
 
         b_k_reads = _by_token(FACTORS, i_lane, K_READS, SPEC)
         b_q_reads = _by_token(FACTORS, i_lane, Q_READS, SPEC)
-        b_inverse = tl.trans(tl.load(pairs_at(INVERSES, i_lane, SPEC)))
+        b_inverse = tl.trans(tl.load(inverse_at(INVERSES, i_lane, 0, SPEC)))
         b_known = product(b_before, tl.trans(b_k), None, SPEC) * -b_k_reads
         b_known = b_known.to(b_k.dtype)
         b_out = product(b_before, tl.trans(b_q), None, SPEC) * b_q_reads
         b_errors = product(b_known, b_inverse, product(b_v, b_inverse, None, SPEC), SPEC)
+        if SPEC.half:
+            b_remainder = tl.trans(tl.load(inverse_at(INVERSES, i_lane, 1, SPEC)))
+            b_errors = product(b_known, b_remainder, product(b_v, b_remainder, b_errors, SPEC), SPEC)
         b_out = product(b_errors, tl.trans(tl.load(pairs_at(SCORES, i_lane, SPEC))), b_out, SPEC)
         store_values(OUT, tl.trans(b_out.to(b_k.dtype)), i_token, left, i_head, i_v, SPEC)
         if ERRORS is not None:
@@ -102,7 +106,9 @@ def walk_back_kernel(
         b_d_errors = product(b_d_out, tl.load(pairs_at(SCORES, i_lane, SPEC)), b_d_errors, SPEC)
         b_read = b_d_out.to(tl.float32) * _by_token(FACTORS, i_lane, Q_READS, SPEC)
         b_d_state = product(b_read, b_q, b_d_state * decay, SPEC)
-        b_d_v = product(b_d_errors, tl.load(pairs_at(INVERSES, i_lane, SPEC)), None, SPEC)
+        b_d_v = product(b_d_errors, tl.load(inverse_at(INVERSES, i_lane, 0, SPEC)), None, SPEC)
+        if SPEC.half:
+            b_d_v = product(b_d_errors, tl.load(inverse_at(INVERSES, i_lane, 1, SPEC)), b_d_v, SPEC)
         b_d_state = product(b_d_v * -_by_token(FACTORS, i_lane, K_READS, SPEC), b_k, b_d_state, SPEC)
         store_values(D_V, tl.trans(b_d_v.to(b_k.dtype)), i_token, left, i_head, i_v, SPEC)
     if has_initial != 0:
