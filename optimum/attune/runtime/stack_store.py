@@ -81,7 +81,7 @@ class Variant:
             return recording(call, claim)
 
     def _record(self, call: StackCall, key: Any, held: list[Any], counts: Counter[Any], is_random: bool) -> Claim | str:
-        claim, tokens, device = held.pop(), call.tensors[0].shape[1], call.tensors[0].device
+        claim, tokens, device = held.pop(), call.tensors[0].shape[:2].numel(), call.tensors[0].device
         if claim is not None and len(claim.lane.recordings) >= MOST_RECORDINGS:
             return "its batches come in too many sizes"
         try:

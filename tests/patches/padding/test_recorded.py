@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from optimum import attune
-from optimum.attune.patches.padding import recorded
+from optimum.attune.patches.padding import forward, recorded, recorded_batch
 from optimum.attune.patches.state import state_of
 from optimum.attune.runtime import graphs, stack_store
 from tests.patches.decoding.pairs import assert_generates_alike
 from tests.patches.decoding.simulated import counted_graphs
-from tests.patches.tiny import VOCABULARY, gradients, relative_error, stock_and_patched
+from tests.patches.tiny import VOCABULARY, gradients, relative_error, stock_and_patched, tiny_model
 
 EARLY = stack_store.ORDINARY_CALLS
 
@@ -244,7 +244,8 @@ def test_hooks_on_parameters_run_once_a_step_and_an_edit_in_between_is_refused(d
 
 @pytest.mark.parametrize("skips", [None, True])
 @torch.inference_mode()
-def test_an_encoders_inference(skips, device):
+def test_an_encoders_inference(skips, device, monkeypatch):
+    monkeypatch.setattr(recorded_batch, "MOST_WORK", 0)
     stock, model = (it.bert for it in stock_and_patched("bert", device))
     attune.patch(model, skip_padding=skips)
     for seed in range(EARLY + 2):
@@ -252,6 +253,25 @@ def test_an_encoders_inference(skips, device):
         is_read = (inputs.pop("labels") >= 0) | (not skips)
         assert relative_error(model(**inputs)[0][is_read], stock(**inputs)[0][is_read]) < 1e-4
     assert path(model).taken == 2
+
+
+@pytest.mark.parametrize(("family", "skips"), [("bert", None), ("bert", True), ("roberta", None), ("modernbert", None)])
+@torch.no_grad()
+def test_a_small_encoder_replays_its_whole_batch_without_a_read(family, skips, device, counts):
+    stock = tiny_model(family).base_model.to(device)
+    stock = type(stock)(stock.config).eval().to(device)  # with a pooler, if it can have one
+    attune.patch(model := copy.deepcopy(stock), skip_padding=skips)
+    kept = []
+    for seed, (rows, length) in enumerate([(3, 20)] * EARLY + [(6, 20), (5, 19), (6, 17), (2, 9)]):
+        inputs = {name: it.flip(1) if seed % 2 else it for name, it in batch(model, seed, rows, length).items()}
+        del inputs["labels"]
+        with mock.patch.object(forward, "read", side_effect=forward.read) as read:
+            kept.append((model(**inputs, return_dict=False), stock(**inputs, return_dict=False), inputs))
+        assert read.call_count == (seed < EARLY)
+    for ours, (hidden, *pooled), inputs in kept:
+        is_skipped = (inputs["attention_mask"] == 0).index_fill(1, torch.tensor(0, device=device), False) & bool(skips)
+        torch.testing.assert_close(ours, (hidden.masked_fill(is_skipped[..., None], 0), *pooled), rtol=0, atol=2e-5)
+    assert (path(model).taken, counts.captures) == (4, 2)
 
 
 EDITS = {

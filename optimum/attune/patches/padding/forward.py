@@ -20,6 +20,7 @@ from .packed import run_packed, watch_padded
 from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
 from .recorded import recorder_for
+from .recorded_batch import replayed_batch
 from .rows import documents_in_rows
 
 
@@ -54,6 +55,8 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     evidence = evidence_of(state)
     foreign, plans = reasons.examined(base)  # Before the read, while the device is still busy.
     batch.plans = None if foreign else plans
+    if is_plain and not foreign and (outputs := replayed_batch(forward, base, state, inputs, batch)) is not None:
+        return outputs
     shares = not foreign and may_share(base, state, inputs, batch, plans)
     read(base, state, inputs, tokens, mask, batch, tokens if shares else None)
     if batch.positions is not None and stock_splits(base, inputs) and _has_other_jumps(batch):
@@ -75,7 +78,8 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         for path, is_offered in (("padding", is_padded), ("prefixes", batch.repeats)):
             if is_offered:
                 state.counters.took(path) if reason is None else count_miss(state, reason, inputs, path)
-        if reason is not None and batch.sides and recorder and reasons.may_keep_padding(base, state, batch):
+        is_kept = recorder and not (batch.may_blind or batch.repeats or torch.is_grad_enabled())
+        if reason is not None and batch.sides and is_kept and reasons.may_keep_padding(base, state):
             batch.kept, batch.sides, reason = np.ones_like(batch.kept), {}, None
         if reason is None:
             return run_packed(forward, base, inputs, batch, evidence, recorder)

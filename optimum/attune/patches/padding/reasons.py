@@ -88,10 +88,9 @@ def may_record(base: Any, state: State, tokens: Tensor) -> bool:
     return is_able and state.options.graph_layers is not False and family_of(base).token_wise
 
 
-def may_keep_padding(base: Any, state: State, batch: Batch) -> bool:
-    """Whether a row that holds the padding too, as queries and no keys, gives stock's values there."""
-    sees_all = state.settings.get(STOCK, "eager") == "eager" or family_of(base).mixes_padding
-    return not (sees_all or batch.may_blind or batch.repeats or torch.is_grad_enabled())
+def may_keep_padding(base: Any, state: State) -> bool:
+    """Whether a padded position's values are the same however much more padding there is, or wherever it lies."""
+    return state.settings.get(STOCK, "eager") != "eager" and not family_of(base).mixes_padding
 
 
 def _pays(base: Any, state: State, tokens: Tensor, skipped: int) -> bool:
@@ -116,7 +115,7 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
         return STATIC
     if passed_cache(inputs) is not None or inputs.get("output_attentions", base.config.output_attentions):
         return "the call fills a cache that it was given, or returns attention weights"
-    if (state.settings.get(STOCK, "eager") == "eager" or family_of(base).mixes_padding) and (kept & ~real).any():
+    if not may_keep_padding(base, state) and (kept & ~real).any():
         return "the head reads a padded position, which sees all the others, as it does under eager attention"
     return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -40,14 +41,14 @@ def recorder_for(
         if "graphs" in state.counters.awaited:
             state.counters.missed("graphs", "its device or stream replays no graph")
         return None
-    found = foreign or _call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
+    found = foreign or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
     if isinstance(found, str):
         (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
         return None
     return Recorder(state, *found)
 
 
-def _call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
+def call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
     fields = vars(base.config)
     if any(inputs.get(it) or fields.get(it) for it in _COLLECTED) or base.config.output_attentions:
         return "the call returns each layer's results"
@@ -66,48 +67,56 @@ def _call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
 
 
 def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Variant, list[Any], int] | str:
-    """The recordings of the model as it is now, its trained parameters, and the size of the call's row."""
-    store: StackStore = state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
-    facts: Any = batch.plans
-    if STACKS not in facts:
-        facts[STACKS] = _facts(base)
-    places, weights, is_adapted, _ = facts[STACKS]
-    work, limit = weights * (int(batch.kept.sum()) - batch.repeats), MOST_ADAPTED_WORK if is_adapted else MOST_WORK
+    """The model's recordings, its trained parameters, and how many sizes of row there are for each doubling."""
+    facts, is_on = facts_of(base, batch), torch.is_grad_enabled()
+    work = facts.weights * (int(batch.kept.sum()) - batch.repeats)
     # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
-    is_on = torch.is_grad_enabled()
-    is_held = any(it.lanes and it.facts["trains"] == is_on for it in store.variants)
-    if work > limit * (4 if is_held else 1) and not state.options.graph_layers:
+    is_held = any(it.lanes and it.facts["trains"] == is_on for it in _store(state).variants)
+    limit = (MOST_ADAPTED_WORK if facts.is_adapted else MOST_WORK) * (4 if is_held else 1)
+    if work > limit and not state.options.graph_layers:
         return "the device has enough work to hide the host's"
-    if isinstance(current := fingerprint(base, tokens.device, places), str):
-        store.variants.clear()
+    if isinstance(variant := variant_for(base, state, tokens.device, facts, is_on), str):
+        return variant
+    return variant, variant.facts["trained"], 16 if work > FINE_WORK else 4
+
+
+def variant_for(base: Any, state: State, device: torch.device, facts: "Facts", trains: bool) -> Variant | str:
+    """The recordings of the model as it is now."""
+    if isinstance(current := fingerprint(base, device, facts.places), str):
+        _store(state).variants.clear()
         return current
-    if any(kind == "_parameters" for kind, _ in places.own):
+    if any(kind == "_parameters" for kind, _ in facts.places.own):
         return "it has parameters outside its modules"
-    needs = (
-        [type(it := held.get(name)) is nn.Parameter and it.requires_grad for held, name in places.held] if is_on else []
-    )
-    variant = store.variant([current, is_on, needs])
-    variant.facts["trains"] = is_on
-    if variant.reason is not None:
-        return variant.reason
-    trained = [it for it, is_needed in zip(places.held, needs, strict=False) if is_needed]
-    return variant, trained, 16 if work > FINE_WORK else 4
+    held = facts.places.held if trains else ()
+    needs = [type(it := table.get(name)) is nn.Parameter and it.requires_grad for table, name in held]
+    variant = _store(state).variant([current, trains, needs])
+    variant.facts.update(trains=trains, trained=list(itertools.compress(held, needs)))
+    return variant.reason or variant
 
 
-class _Facts(NamedTuple):
+def _store(state: State) -> StackStore:
+    return state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
+
+
+class Facts(NamedTuple):
     places: Any
     weights: int  # of a layer
+    layers: int
     is_adapted: bool
     is_random: bool
 
 
-def _facts(base: Any) -> _Facts:
+def facts_of(base: Any, batch: Batch, with_embedding: bool = False) -> Facts:
     """They hold until the model is edited. Most families' tokens are looked up before the row is packed."""
-    outside = () if family_of(base).needs_ids else set(base.get_input_embeddings().modules())
-    weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
-    count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
-    layers = max(1, getattr(base.config, "num_hidden_layers", 1))
-    return _Facts(places_of(base, outside), count // layers, 0 < trained < count / 10, is_random(base))
+    known: Any = batch.plans
+    if (STACKS, with_embedding) not in known:
+        outside = () if with_embedding or family_of(base).needs_ids else set(base.get_input_embeddings().modules())
+        weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
+        count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
+        layers = max(1, getattr(base.config, "num_hidden_layers", 1))
+        found = places_of(base, outside), count // layers, layers, 0 < trained < count / 10, is_random(base)
+        known[STACKS, with_embedding] = Facts(*found)
+    return known[STACKS, with_embedding]
 
 
 class Recorder:
@@ -138,7 +147,7 @@ class Recorder:
         }
         layout = {name: it for name, it in layout.items() if it is not None}
         window = getattr(base.config, "sliding_window", None)
-        is_random_here = batch.plans[STACKS].is_random  # type: ignore[index]
+        is_random_here = facts_of(base, batch).is_random
         traits = batch.may_blind and batch.key_mask is not None, window if window and batch.longest <= window else 2**31
         facts, backend = self._variant.facts, requested_name()
         names, plans, redraws = (*tensors, *layout), batch.plans, is_random_here and is_checkpointed(base)
