@@ -40,23 +40,23 @@ class _Meter(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.ends: list[float] = []
         self.reserved: list[int] = []
-        self.compiles: list[int] = []  # the step of each
+        self.compiles: list[tuple[int, str]] = []  # the step and the kernel
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
         self.reserved.append(torch.cuda.memory_reserved() // 2**20)
 
-    def on_compile(self, **kwargs: Any) -> None:
-        self.compiles.append(len(self.ends) + 1)
+    def on_compile(self, fn: Any, **kwargs: Any) -> None:
+        self.compiles.append((len(self.ends) + 1, fn.name))
 
 
-def train(shape: Shape, is_patched: bool) -> dict[str, Any]:
+def train(shape: Shape, is_patched: bool, seed: int = 42) -> dict[str, Any]:
     model, meter = model_of(shape, torch.device("cuda")).float(), _Meter()
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
             folder, per_device_train_batch_size=1, max_steps=STEPS, learning_rate=1e-4, warmup_steps=SETTLED,
-            bf16=True, logging_steps=SETTLED, save_strategy="no", report_to=[], disable_tqdm=True,
+            bf16=True, logging_steps=SETTLED, save_strategy="no", report_to=[], seed=seed, disable_tqdm=True,
         )  # fmt: skip
         data = _Batches(shape, model.config)
         trainer = transformers.Trainer(model, settings, lambda it: it[0], data, callbacks=[meter])
@@ -71,8 +71,9 @@ def train(shape: Shape, is_patched: bool) -> dict[str, Any]:
         "reserved_mib": meter.reserved[SETTLED - 1 :: SETTLED],
         "median_step_seconds": round(seconds[len(seconds) // 2], 4),
         "longest_step_seconds": round(seconds[-1], 4),
-        "compiles_in_steps": [it for it in meter.compiles if it > 1],
+        "compiles_in_steps": [it for it in meter.compiles if it[0] > 1],
         "replayed_steps": attune.stats(model).paths["graphs"].taken,
+        "other_steps": attune.stats(model).paths["graphs"].not_taken,
     }
 
 
@@ -82,6 +83,8 @@ def main() -> None:
     runs = {}
     for name in parser.parse_args().shapes:
         runs[name] = {"patched": train(SHAPES[name], True), "stock": train(SHAPES[name], False)}
+        if SHAPES[name].is_masked:
+            runs[name]["stock, other dropout"] = train(SHAPES[name], False, seed=1)
     FILE.write_text(json.dumps({"version": 1, "hardware": torch.cuda.get_device_name(), "runs": runs}) + "\n")
 
 
