@@ -13,6 +13,7 @@ from optimum.attune.benchmarking.inventory import present_devices
 from optimum.attune.benchmarking.meters import best_device
 from optimum.attune.benchmarking.model_bench import measure, tasks
 from optimum.attune.benchmarking.timing import time_rivals
+from tests.backends.test_hpu_recurrences import SHAPES, TOKENS, work_of
 from tests.hpu_sim.log import logged
 from tests.hpu_sim.tensors import IS_LAZY
 from tests.matrix.crossing import on_device
@@ -22,6 +23,7 @@ from tests.ops.attention_cases import SMALL, Case
 from tests.ops.attention_oracle import assert_accurate, assert_conforms, evaluate
 
 HPU = torch.device("hpu", 0)
+RECURRENCES = ["wkv4", "wkv6", "gsa", "gated_delta_rule"]
 fused = on_device(ops.attention, HPU, "hpu")
 
 
@@ -72,7 +74,12 @@ def test_it_is_the_automatic_choice(operation):
 def recurrence(operation, length, bounds=None):
     """The log of a forward and backward pass."""
     shape = (1, length, 2, 16)
-    shapes = {"wkv4": [shape[:3]] * 2 + [(2,)] * 2, "wkv6": [shape] * 4 + [(2, 16)], "gsa": [shape] * 5}[operation]
+    shapes = {
+        "wkv4": [shape[:3]] * 2 + [(2,)] * 2,
+        "wkv6": [shape] * 4 + [(2, 16)],
+        "gsa": [shape] * 5,
+        "gated_delta_rule": [shape] * 3 + [shape[:3]] * 2,
+    }[operation]
     inputs = [(-torch.rand(shape)).to(HPU).requires_grad_() for shape in shapes]
     cu_seqlens = bounds and torch.tensor(bounds).to(HPU)
     with logged() as log:
@@ -80,16 +87,23 @@ def recurrence(operation, length, bounds=None):
     return log
 
 
-@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gsa"])
+@pytest.mark.parametrize("operation", RECURRENCES)
 def test_a_recurrence_has_static_shapes_and_no_read(operation):
     first, second = (recurrence(operation, 70, bounds) for bounds in ([0, 3, 3, 70], [0, 40, 69, 70]))
     assert (first.events, first.shapes) == (second.events, second.shapes)
     assert first.reads == []
 
 
-@pytest.mark.parametrize("operation", ["wkv4", "wkv6", "gsa"])
+@pytest.mark.parametrize("operation", RECURRENCES)
 def test_a_recurrence_has_no_loop_over_tokens(operation):
     assert len(recurrence(operation, 512).events) - len(recurrence(operation, 256).events) < 256
+
+
+def test_a_layer_of_the_delta_rule_takes_a_fifth_of_portables_operations(monkeypatch):
+    monkeypatch.setitem(SHAPES, "gated_delta_rule", [(*TOKENS, 16, 128)] * 3 + [(*TOKENS, 16)] * 2)
+    work = work_of("hpu", "gated_delta_rule")
+    assert work.operations <= 11_788 // 5
+    assert work.writes_into_views <= 16
 
 
 def test_the_card_is_found_and_described():

@@ -75,6 +75,7 @@ def assert_same(ours, theirs):
         ("GPT-2", "right", {}),
         ("roberta", None, {}),
         ("mixtral", "right", {"output_router_logits": True}),
+        ("qwen3_5_text", "left", {}),
         ("RWKV-4", "right", {}),
         ("RWKV-6", "left", {}),
         ("GSA", None, {"position_ids": POSITIONS}),
@@ -92,13 +93,23 @@ def test_results_are_the_cpus_in_the_callers_shape(name, padding, options):
     assert relative_error(gradients_of(model), gradients_of(expected)) < 1e-4
 
 
-@pytest.mark.parametrize("pad", [0, None])
+@pytest.mark.parametrize("pad", [0, None, -1])
 def test_a_classifier_finds_its_last_token(pad):
     expected = transformers.LlamaForSequenceClassification(tiny_config("llama", pad_token_id=pad, use_cache=False))
     attune.patch(model := copy.deepcopy(expected).to(HPU))
     batch = {name: x[1:2] for name, x in batch_for(expected, "right").items()} | {"labels": torch.tensor([1])}
     assert_same(after_another_length(model)(**moved(batch, HPU)), expected.train()(**batch))
     assert attune.stats(model).paths["shapes"].taken == 1
+
+
+def test_a_hybrids_returned_state_holds_no_padding():
+    expected, model = expected_and_patched("qwen3_5_text", "hpu")
+    results = []
+    for one in (after_another_length(model).eval(), expected):
+        ids = batch_for(one, None)["input_ids"]
+        results.append(one(ids[:, -1:], past_key_values=one(ids[:, :-1]).past_key_values).logits)
+    assert_same(*results)
+    assert list(attune.stats(model).paths["shapes"].not_taken) == ["the call returns a state; pass use_cache=False"]
 
 
 def test_a_new_length_compiles_only_the_copies_into_and_out_of_its_bucket():

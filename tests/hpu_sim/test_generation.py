@@ -41,7 +41,7 @@ def test_buckets_hold_their_length_and_waste_little():
     assert all(length <= bucket(length) < 1.5 * length for length in range(32, 5000))
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "Whisper"] + ["mistral"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "Whisper"] + ["mistral", "qwen3_5_text"])
 def test_other_prompts_and_more_tokens_in_a_bucket_need_no_new_shape(name):
     # Mistral's window is 36: it fills up during decoding.
     _, model = expected_and_patched(name, "hpu", **{"sliding_window": 36} if name == "mistral" else {})
@@ -85,7 +85,7 @@ def assert_same(ours, theirs):
         ("Llama", {"cache_implementation": "dynamic"}),
         ("Llama", {"eos_token_id": list(range(1, 40)), "bad_words_ids": [[50, 51], [52]]}),
         ("Llama", {"prefix_allowed_tokens_fn": after_its_length}),
-        *((name, {}) for name in ("mistral", "mixtral", "t5")),
+        *((name, {}) for name in ("mistral", "mixtral", "t5", "qwen3_5_text")),
         *((name, {"num_beams": 2}) for name in ("GPT-2", "Whisper", "RWKV-4", "GSA")),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),

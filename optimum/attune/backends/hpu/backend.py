@@ -30,6 +30,7 @@ class HpuBackend(PortableBackend):
     wkv4 = recurrence_method(name, "wkv4", recurrences.WKV4)
     wkv6 = recurrence_method(name, "wkv6", recurrences.WKV6)
     gsa = recurrence_method(name, "gsa", recurrences.GSA)
+    gated_delta_rule = recurrence_method(name, "gated_delta_rule", recurrences.GATED_DELTA_RULE)
 
     def __init__(self) -> None:
         super().__init__()

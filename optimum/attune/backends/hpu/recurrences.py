@@ -3,7 +3,7 @@
 import functools
 from types import ModuleType, SimpleNamespace
 
-from ..portable.recurrences import StripKernels, gsa, wkv4, wkv6
+from ..portable.recurrences import StripKernels, gated_delta_rule, gsa, wkv4, wkv6
 from . import gated
 
 _WIDENING = 8  # A card has the memory, and compiles and dispatches each strip's operations one by one.
@@ -17,3 +17,4 @@ def _in_products(maths: ModuleType, widening: int) -> StripKernels:
 WKV4 = StripKernels(wkv4, _WIDENING)
 WKV6 = _in_products(wkv6, _WIDENING)
 GSA = _in_products(gsa, 2 * _WIDENING)  # Only its slots, which are few, are kept for each level.
+GATED_DELTA_RULE = StripKernels(gated_delta_rule, _WIDENING)

@@ -13,10 +13,15 @@ VOCABULARY = 256
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
 _ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 128, "head_dim": 32}
 _DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+}  # fmt: skip
 CONFIGS: dict[str, tuple[Any, dict[str, Any]]] = {
     "Llama": (transformers.LlamaConfig, _ATTENTION),
     "Gemma 3": (transformers.Gemma3TextConfig, _ATTENTION | {"sliding_window": 8}),
     "GPT-2": (transformers.GPT2Config, _DROPOUT | {"n_head": 2, "bos_token_id": 1, "eos_token_id": 1}),
+    "Qwen3.5": (transformers.Qwen3_5TextConfig, _ATTENTION | _HYBRID),
     "RWKV-4": (transformers.RwkvConfig, {}),
     "RWKV-6": (Rwkv6Config, {"head_size": 32}),
     "GSA": (GSAConfig, {"num_heads": 2, "num_slots": 16}),

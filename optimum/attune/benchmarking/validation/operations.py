@@ -39,6 +39,11 @@ def _inference(*inputs: Tensor, **options: Any) -> Tensor:
     return ops.attention(*(x.detach() for x in inputs), **options)
 
 
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+    """`beta` is drawn as a log decay. Bringing it between 0 and 1 in this way rounds nothing."""
+    return ops.gated_delta_rule(q, k, v, g, (-beta).clamp(max=1), use_qk_l2norm_in_kernel=True, **options)
+
+
 def cases() -> dict[tuple[str, str], Case]:
     """By operation and feature."""
     heads, kv_heads, row = (2, TOKENS, 4, 64), (2, TOKENS, 2, 64), (1, TOKENS, 2, 64)
@@ -58,6 +63,7 @@ def cases() -> dict[tuple[str, str], Case]:
         ("wkv6", "state"): Case(ops.wkv6, [*[kv_heads] * 4, (2, 64)], final, (3,)),
         ("wkv6", "packed"): Case(ops.wkv6, [*[row] * 4, (2, 64)], {"cu_seqlens": bounds}, (3,)),
         ("gsa", "state"): Case(ops.gsa, [*qkv, *[(2, TOKENS, 2, 16)] * 2], final, (4,)),
+        ("gated_delta_rule", "state"): Case(_delta_rule, [kv_heads, kv_heads, heads, *[heads[:3]] * 2], final, (3, 4)),
         ("rms_norm", "residual"): Case(rms_norm, [stream, (128,), stream], eps),
         ("rms_norm", "unit offset"): Case(rms_norm, [stream, (128,)], eps | {"unit_offset": True}),
         ("layer_norm", "residual"): Case(layer_norm, [stream, (128,), (128,), stream], eps),

@@ -86,6 +86,8 @@ def _base_reason(base: Any, inputs: dict[str, Any], room: int) -> str | None:
             return "the call returns a state; pass use_cache=False"
         is_plain = not any(has_hooks(it, PASSIVE) for it in base.modules() if it is not base)
         return None if is_plain and is_stock_class(type(base)) else "it has a hook or a replaced forward"
+    if family_of(base).hybrid and makes_cache(base, inputs):
+        return "the call returns a state; pass use_cache=False"
     if makes_cache(base, inputs) and (getattr(config, "sliding_window", None) or room + 1) <= room:
         return "the call returns a cache with a sliding window; pass use_cache=False"
     if follows_last_position(config) or config.chunk_size_feed_forward:
@@ -119,16 +121,20 @@ def _head_allows(head: Any, inputs: dict[str, Any]) -> bool:
     if inputs.get("output_router_logits", getattr(head.config, "output_router_logits", False)):
         return False  # Without a mask, the router's loss would count the padding.
     # A classifier finds a row's end by the padding token.
-    return reads is not Reads.LAST_TOKEN or None not in (head.config.pad_token_id, inputs.get("input_ids"))
+    return reads is not Reads.LAST_TOKEN or (_pad_token(head) is not None and inputs.get("input_ids") is not None)
+
+
+def _pad_token(model: Any) -> int | None:
+    """None unless it has an embedding. Some configurations say -1, or the first id after the vocabulary."""
+    token = getattr(model.config, "pad_token_id", None)
+    return token if token is not None and 0 <= token < model.base_model.config.vocab_size else None
 
 
 def _padded(model: Any, inputs: dict[str, Any], tokens: Tensor, more: int) -> dict[str, Any]:
     base, inputs = model.base_model, dict(inputs)
     if inputs.get("attention_mask") is None and _needs_mask(base, inputs):
         inputs["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
-    fills = dict.fromkeys(_BY_TOKEN, 0)
-    if 0 <= (token := getattr(model.config, "pad_token_id", None) or 0) < base.config.vocab_size:
-        fills["input_ids"] = token
+    fills = dict.fromkeys(_BY_TOKEN, 0) | {"input_ids": _pad_token(model) or 0}
     if model is not base and _reads(model) in (Reads.NEXT_TOKENS, Reads.TOKENS):
         fills |= dict.fromkeys(_LABELS, inputs.get("ignore_index", -100))
     for name, fill in fills.items():

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, EncoderDecoderCache, RwkvForCausalLM, StaticCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
+from ...families import family_of
 from ...models.recurrent.backbone import Backbone
 from ...models.recurrent.causal_lm import CausalLM
 from ...runtime.graphs import bucket
@@ -53,9 +54,9 @@ def unsupported_reason(model: Any) -> str | None:
         return "transformers does not declare it fit for a static cache"
     if _preparer(model) not in ("GenerationMixin", _WHISPER):
         return "it prepares its own inputs for each token"
-    if any(
-        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers
-    ):
+    # Padding on the left leaves the state of a gated delta layer at zero.
+    known = (DynamicLayer, DynamicSlidingWindowLayer, *[LinearAttentionLayer] * family_of(model).hybrid)
+    if any(type(layer) not in known for layer in DynamicCache(config=config).layers):
         return "its cache holds more than keys and values"
     if not model.config.is_encoder_decoder and "position_ids" not in inspect.signature(model.forward).parameters:
         return "it takes no position_ids, so padding could move its positions"
@@ -102,4 +103,6 @@ class Steps:
     def _mask(self, mask: Tensor) -> Tensor | None:
         if is_recurrent(self.model):
             return None if self.has_started else self._new_tokens(mask)
+        if not self.has_started and family_of(self.model).hybrid:  # Its delta layers take the mask's last columns.
+            return self._new_tokens(mask)
         return pad(mask, (self.padding, max(0, self.capacity - self.padding - mask.shape[1]))).to(self.device)
