@@ -1,5 +1,7 @@
 """Training steps on the simulated card: host reads, and where lazy mode's graphs end."""
 
+import copy
+
 import pytest
 import torch
 
@@ -8,7 +10,9 @@ from tests.hpu_sim.log import logged
 from tests.hpu_sim.tensors import IS_LAZY
 from tests.matrix.cells import MODELS
 from tests.matrix.models import expected_and_patched, gradients_of, moved, prompts, training_step
+from tests.patches.padding.cases import labelled
 from tests.patches.tiny import relative_error
+from tests.sweep.models import build
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -30,14 +34,35 @@ def test_a_step_reads_nothing_and_ends_its_graphs(name):
 
 
 @pytest.mark.parametrize("name", ["Llama", "RWKV-6", "GSA"])
-def test_packed_documents_are_kept_apart_without_a_read_of_ours(name):
+def test_packed_documents_are_kept_apart_without_a_read(name):
     expected, model = expected_and_patched(name, "hpu")
     batch = {"input_ids": torch.arange(3, 12)[None], "position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]])}
     with logged() as log:
         logits = model(**moved(batch, "hpu"), use_cache=False).logits
         logits.sum().backward()
-    assert not [module for module in log.reads if module.startswith("optimum")]
+    assert log.reads == []
     assert relative_error(logits[:, 6:].cpu(), expected(batch["input_ids"][:, 6:]).logits) < 1e-4
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_a_hybrids_step_reads_nothing(padding):
+    expected = build("qwen3_5_text").train()
+    attune.patch(model := copy.deepcopy(expected).to("hpu"))
+    batch = labelled(expected, padding) | {"use_cache": False}
+    on_card = moved(batch, "hpu")
+    with logged() as log:
+        model(**on_card).loss.backward()
+    expected(**batch).loss.backward()
+    assert (log.reads, log.square_masks()) == ([], 0)
+    assert relative_error(gradients_of(model), gradients_of(expected)) < 1e-4
+
+
+def test_positions_that_jump_are_read_as_on_stock():
+    expected, model = expected_and_patched("Llama", "hpu")
+    attune.unpatch(expected)
+    batch = {"input_ids": torch.arange(3, 9)[None], "position_ids": torch.tensor([[0, 1, 2, 7, 8, 8]])}
+    ours, theirs = (it(**moved(batch, it.device), use_cache=False).logits.cpu() for it in (model, expected))
+    assert relative_error(ours, theirs) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["mixtral", "t5"])

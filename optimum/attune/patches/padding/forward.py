@@ -46,8 +46,10 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         return forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, mask, given.to(tokens.device))})
     if not can_read(tokens) or _compat.is_transformed():
         count_miss(state, reasons.STATIC, inputs)
-        if is_plain and _stock_reads_in_vain(base, inputs, tokens):
-            return forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, None, None)})
+        if is_plain and devices.compiles_each_shape(tokens.device) and _stock_would_read(base, state, inputs):
+            positions = inputs.get("position_ids") if mask is None and stock_splits(base, inputs) else None
+            jumps = None if positions is None else boundaries_at(positions.expand(tokens.shape[:2]).diff() != 1)
+            return forward(base, **inputs | {"attention_mask": batch.laid_out(tokens, mask, jumps)})
         if not is_plain or not marks_documents(base, state, inputs):
             return forward(base, *args, **kwargs)
         return forward(base, **_with_documents(base, state, inputs, tokens, mask, batch))
@@ -94,10 +96,13 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     return outputs
 
 
-def _stock_reads_in_vain(base: Any, inputs: dict[str, Any], tokens: Tensor) -> bool:
-    """Without a mask, transformers waits for the device to look for documents in positions that it counted itself."""
-    is_bare = inputs.get("position_ids") is None and family_of(base).positions == "columns"
-    return is_bare and devices.compiles_each_shape(tokens.device) and stock_splits(base, inputs)
+def _stock_would_read(base: Any, state: State, inputs: dict[str, Any]) -> bool:
+    """transformers waits for the device to see whether a hybrid's mask hides anything, or whether positions jump."""
+    is_hybrid = _is_hybrid(type(base))
+    if is_hybrid and inputs.get("attention_mask") is not None:
+        return passed_cache(inputs) is None and not marks_documents(base, state, inputs)
+    is_alike = not is_hybrid or inputs.get("position_ids") is None  # Stock tells a hybrid's attention alone.
+    return is_alike and family_of(base).positions == "columns" and stock_splits(base, inputs)
 
 
 @torch.compiler.assume_constant_result
@@ -118,6 +123,8 @@ def _stock_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Tenso
     if mask is None and has_axes(inputs.get("position_ids")):
         return reasons.NO_PADDING
     marks_nothing = mask is not None and inputs.get("position_ids") is None and inputs.get("cu_seq_lens_q") is None
+    if marks_nothing and _is_hybrid(type(base)) and devices.compiles_each_shape(mask.device):  # type: ignore[union-attr]
+        return reasons.mask_reason(base)  # Its mask must not reach transformers, which would read it.
     return reasons.mask_reason(base) or (reasons.idle_reason(base, state, mask) if marks_nothing else None)  # type: ignore[arg-type]
 
 
