@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import devices
+from tests import devices, interpreter
 
 HERE = Path(__file__).parent
 MATRIX, SIMULATED = HERE / "matrix", HERE / "hpu_sim"
@@ -15,6 +15,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    interpreter.quicken()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -8,7 +8,7 @@ import transformers
 
 from optimum import attune
 from optimum.attune.patches import snapshot
-from optimum.attune.patches.decoding import loop
+from optimum.attune.patches.decoding import ahead, loop
 from tests.patches.tiny import batch_for, stock_and_patched
 
 OPTIONS = {"max_new_tokens": 9, "pad_token_id": 0, "eos_token_id": None}
@@ -45,3 +45,23 @@ def test_layers_are_examined_once_unless_the_users_code_may_edit_them():
     ours, theirs = (it.generate(**options, logits_processor=editor(it)) for it in (patched, stock))
     assert torch.equal(ours, theirs)
     assert not torch.equal(ours, unedited)
+
+
+def _flattens(ids, scores):
+    return scores + 0 * ids.view(-1)[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 10**12, "eos_token_id": list(range(0, 96, 2))},
+        {"logits_processor": transformers.LogitsProcessorList([_flattens])},
+        {"stopping_criteria": transformers.StoppingCriteriaList([transformers.MaxLengthCriteria(2)])},
+    ],
+    ids=["no limit", "a processor that views", "a limit that is past"],
+)
+def test_the_loop_takes_what_stocks_does(options, monkeypatch):
+    monkeypatch.setattr(ahead, "SLOTS_AHEAD", 3)
+    stock, patched = stock_and_patched("llama", "cpu")
+    options = batch_for(stock, "left") | OPTIONS | options
+    assert torch.equal(patched.generate(**options), stock.generate(**options))

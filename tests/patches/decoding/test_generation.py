@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from transformers import DynamicCache, StaticCache, StoppingCriteriaList
 
 from optimum import attune
@@ -336,3 +337,14 @@ def test_a_failed_capture_warns_once_and_generation_goes_on(family, device, coun
     monkeypatch.setattr(graphs, "_record", record)
     assert_generates_alike(ordinary, copy.deepcopy(replayed))
     assert counts.replays == NEW - 2
+
+
+@pytest.mark.parametrize("spare", [0, 2])
+def test_no_step_runs_past_the_table_of_positions_once_all_rows_have_ended(spare, device, counts):
+    def ends(ids, scores):
+        return scores.index_fill(1, torch.tensor([1], device=device), 1e4 if ids.shape[1] == 21 - spare else -1e4)
+
+    models, ids = pair("gpt2", device, n_positions=21), torch.arange(3, 14, device=device)[None]
+    options = {"max_new_tokens": 30, "eos_token_id": 1, "logits_processor": transformers.LogitsProcessorList([ends])}
+    assert torch.equal(*(model.generate(ids, **options) for model in models))
+    assert counts.replays

@@ -274,6 +274,27 @@ def test_a_small_encoder_replays_its_whole_batch_without_a_read(family, skips, d
     assert (path(model).taken, counts.captures) == (4, 2)
 
 
+@pytest.mark.parametrize("edit", ["hook", "adapter", "mode"])
+def test_a_small_encoder_follows_its_embedding_and_its_mode(edit, device):
+    peft = pytest.importorskip("peft")
+    models, config = [], peft.LoraConfig(target_modules=["word_embeddings"], init_lora_weights=False)
+    for model in stock_and_patched("bert", device):
+        torch.manual_seed(0)
+        models.append(peft.inject_adapter_in_model(config, model.bert).eval())
+        model.config.pad_token_id = -1
+    inputs = {name: it for name, it in batch(model, 0, length=19).items() if name != "labels"}
+    modes = [torch.no_grad, torch.inference_mode, lambda: torch.autocast(device.type)][: 3 if edit == "mode" else 1]
+    for turn in range(EARLY + 2):
+        for model in models if turn > EARLY and edit != "mode" else ():
+            table = model.embeddings.word_embeddings
+            table.set_scale("default", 3) if edit == "adapter" else table.register_forward_hook(lambda *it: it[2] * 2)
+        for mode in modes:
+            with torch.no_grad(), mode():
+                theirs, ours = (model(**inputs)[0] for model in models)
+                assert relative_error(ours, theirs) < (0.05 if torch.is_autocast_enabled(device.type) else 1e-4)
+    assert path(models[1]).taken == (6 if edit == "mode" else 1)
+
+
 EDITS = {
     "attribute": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 2.0),
     "data": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * 2),

@@ -4,6 +4,7 @@ Each step is queued before the host learns whether all rows have ended, so a few
 """
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
 from ...ops._sample import Sampling, sample
 from ..state import STATE
-from .plan import CACHES
+from .plan import CACHES, SLOTS_AHEAD
 from .session import Session
 
 POLL = 4  # tokens between two looks at the rows' ends, if nothing could notice the steps in between
@@ -49,12 +50,13 @@ def run_ahead(
     model: Any, session: Session, input_ids: Tensor, config: GenerationConfig, logits_processor: Any,
     stopping_criteria: Any, synced_gpus: bool = False, streamer: None = None, **inputs: Any,
 ) -> Tensor:  # fmt: skip
-    (rows, start), end, device = input_ids.shape, stopping_criteria.max_length, input_ids.device
+    (rows, start), device = input_ids.shape, input_ids.device
+    end, last_safe = max(stopping_criteria.max_length, start + 1), _positions_of(model.config) - POLL
     choose = _Chooser(model, config, logits_processor)
     stops = stopping_criteria[1].eos_token_id.to(device).flatten() if len(stopping_criteria) > 1 else None
     pad = None if stops is None else _compat.pad_token_of(config).to(device)
     has_ended = torch.zeros(rows, dtype=torch.bool, device=device)
-    sequences, length, growing = pad_columns(input_ids.long(), (0, end - start)), start, None
+    sequences, length, growing = input_ids.long(), start, None
 
     cache_name = ""
     outputs = model._prefill(input_ids, config, inputs, is_first_iteration=True)
@@ -64,20 +66,22 @@ def run_ahead(
             if stops is not None:
                 tokens = torch.where(has_ended, pad, tokens)  # type: ignore[arg-type]
                 has_ended |= tokens == stops if len(stops) == 1 else torch.isin(tokens, stops)
+            if length == sequences.shape[1]:
+                sequences, growing = pad_columns(sequences, (0, min(end - length, SLOTS_AHEAD))), None
             sequences[:, length], length = tokens, length + 1
             if length >= end:
                 break
-            is_replayed = session.recording is not None
-            looks = stops is not None and (not is_replayed or choose.is_noticed or length % POLL == 0)
+            waits = session.recording is None or length >= last_safe  # A step in vain may have no position.
+            looks = stops is not None and (waits or choose.is_noticed or length % POLL == 0)
             ends = devices.read_later(has_ended) if looks else None
-            if ends is not None and not is_replayed and ends().all():
+            if ends is not None and waits and ends().all():
                 break
             if growing is not None and outputs.get(cache_name) is inputs.get(cache_name, ...):
-                inputs |= {name: it[..., : it.shape[-1] - end + length] for name, it in growing.items()}
+                inputs |= {name: it[..., : it.shape[-1] - sequences.shape[1] + length] for name, it in growing.items()}
             else:
                 earlier = dict(inputs)
                 inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
-                growing = _to_the_end(model, earlier, inputs, end - length)
+                growing = _to_the_end(model, earlier, inputs, sequences.shape[1] - length)
                 cache_name = next((it for it in CACHES if it in inputs), "")
             step = model.prepare_inputs_for_generation(sequences[:, :length], next_sequence_length=1, **inputs)
             outputs = model(**step, return_dict=True)
@@ -87,6 +91,11 @@ def run_ahead(
         is_stop = torch.isin(sequences[:, start:], stops)
         length = start + int((is_stop.cumsum(1) == is_stop).sum(1).max())
     return sequences[:, :length].contiguous()
+
+
+def _positions_of(config: Any) -> float:
+    config = config.get_text_config(decoder=True)
+    return vars(config).get("max_target_positions") or getattr(config, "max_position_embeddings", None) or math.inf
 
 
 def _to_the_end(model: Any, earlier: dict[str, Any], inputs: dict[str, Any], steps: int) -> dict[str, Tensor] | None:
@@ -118,7 +127,9 @@ class _Chooser:
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
         if self.is_noticed or scores.dtype is torch.float64:
-            scores = self._processors(sequences, scores.to(torch.float32, copy=True))
+            scores = self._processors(
+                sequences.contiguous() if self._processors else sequences, scores.to(torch.float32, copy=True)
+            )
         if not self._samples:
             return scores.argmax(1)
         if self._sampling is None:

@@ -57,7 +57,8 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     evidence = evidence_of(state)
     foreign, plans = reasons.examined(base)  # Before the read, while the device is still busy.
     batch.plans = None if foreign else plans
-    if is_plain and not foreign and (outputs := replayed_batch(forward, base, state, inputs, batch)) is not None:
+    outputs = replayed_batch(forward, base, state, inputs, batch) if is_plain and not foreign else None
+    if not isinstance(unrecorded := outputs, str | None):
         return outputs
     shares = not foreign and may_share(base, state, inputs, batch, plans)
     read(base, state, inputs, tokens, mask, batch, tokens if shares else None)
@@ -71,7 +72,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if not (is_padded := not batch.real.all()):
         state.counters.skipped("padding", reasons.NO_PADDING)
         mask = None
-    recorder = recorder_for(base, state, inputs, tokens, batch, foreign)
+    recorder = recorder_for(base, state, inputs, tokens, batch, foreign or unrecorded)
     batch.is_recorded = recorder is not None
     if is_padded or batch.repeats or recorder:
         if (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:

@@ -21,6 +21,7 @@ from ...runtime.stack_store import Sizes, StackStore, Variant
 from ..calls import CONSTANTS
 from ..configs import as_in_a_call
 from ..fingerprint import fingerprint, places_of
+from ..snapshot import remembered
 from ..state import State, Wrapper
 from .packed import follows_last_position, is_checkpointed, makes_cache
 from .prefixes import is_random
@@ -34,14 +35,14 @@ _COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits
 
 
 def recorder_for(
-    base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, foreign: str | None
+    base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, reason: str | None
 ) -> "Recorder | None":
     if not may_record(base, state, tokens):
         state.caches.pop(STACKS, None)
         if "graphs" in state.counters.awaited:
             state.counters.missed("graphs", "its device or stream replays no graph")
         return None
-    found = foreign or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
+    found = reason or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
     if isinstance(found, str):
         (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
         return None
@@ -109,14 +110,24 @@ class Facts(NamedTuple):
 def facts_of(base: Any, batch: Batch, with_embedding: bool = False) -> Facts:
     """They hold until the model is edited. Most families' tokens are looked up before the row is packed."""
     known: Any = batch.plans
-    if (STACKS, with_embedding) not in known:
-        outside = () if with_embedding or family_of(base).needs_ids else set(base.get_input_embeddings().modules())
+    with_embedding = with_embedding or family_of(base).needs_ids
+    key = STACKS, with_embedding and remembered(base, _new_token, _embedding)  # The plans outlast edits of that.
+    if key not in known:
+        outside = () if with_embedding else set(_embedding(base))
         weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
         count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
         layers = max(1, getattr(base.config, "num_hidden_layers", 1))
         found = places_of(base, outside), count // layers, layers, 0 < trained < count / 10, is_random(base)
-        known[STACKS, with_embedding] = Facts(*found)
-    return known[STACKS, with_embedding]
+        known[key] = Facts(*found)
+    return known[key]
+
+
+def _embedding(base: Any) -> Iterator[nn.Module]:
+    return base.get_input_embeddings().modules()
+
+
+def _new_token(base: Any) -> object:
+    return object()
 
 
 class Recorder:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...families import family_of
 from ...families.heads import is_causal, is_encoder
 from ...runtime import graphs
 from ...runtime.batch import Batch
@@ -21,7 +22,10 @@ QUICKER = "replaying the whole batch is quicker than packing it"
 
 
 def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, Any], batch: Batch) -> Any:
-    """The call's outputs, or None if it must take another way. With `skip_padding=True` its padding holds zeros."""
+    """The call's outputs, or why it replays nothing, or None if it may replay a packed row.
+
+    With `skip_padding=True` its padding holds zeros.
+    """
     ids, mask, config = inputs.get("input_ids"), inputs.get("attention_mask"), base.config
     if torch.is_grad_enabled() or base.training or ids is None or mask is None or not may_record(base, state, ids):
         return None
@@ -35,7 +39,7 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
     if not is_plain or not may_keep_padding(base, state) or call_reason(base, inputs, batch):
         return None
     if isinstance(variant := variant_for(base, state, ids.device, facts, False), str):
-        return None
+        return variant
     constants, names = {name: it for name, it in inputs.items() if isinstance(it, CONSTANTS)}, tuple(tensors)
     as_tuple = constants.pop("return_dict", config.return_dict) is False
 
@@ -53,8 +57,7 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
     (rows, length), given = ids.shape, list(tensors.values())
     room = _room(config, rows, length)
     if room != (rows, length):
-        fills = ((config.pad_token_id or 0) if name == "input_ids" else 0 for name in names)
-        given = [pad(it, (0, room[1] - length, 0, room[0] - rows), value=next(fills)) for it in given]
+        given = [pad(it, (0, room[1] - length, 0, room[0] - rows)) for it in given]
     call = StackCall(run, given, (), False, 0)
     found = variant.replay(call, (names, tuple(constants.items()), zeroes), state.counters.counts, False)
     if isinstance(found, str):
@@ -68,7 +71,9 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
 
 
 def _room(config: Any, rows: int, length: int) -> tuple[int, int]:
-    """Sizes that recur. Some models count their positions from 2."""
+    """Sizes that recur, within the table of positions."""
     longer = graphs.rounded(max(length, SHORTEST), 4)
-    limit = vars(config).get("max_position_embeddings") or longer + 2
-    return graphs.rounded(rows, 2), longer if longer + 2 <= limit or longer == limit else length
+    limit = vars(config).get("max_position_embeddings") or longer
+    if family_of(config).positions == "after the padding id":
+        limit -= config.pad_token_id + 1
+    return graphs.rounded(rows, 2), max(length, min(longer, limit))
