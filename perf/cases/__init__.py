@@ -13,6 +13,7 @@ from . import (
     recurrences,
     rwkv_step,
     scale,
+    sentences,
     trainers,
     watch,
 )
@@ -30,6 +31,7 @@ def cases_for(device: torch.device) -> dict[str, Case]:
         models,
         families,
         generation,
+        sentences,
         trainers,
         rwkv_step,
         scale,
