@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 from optimum import attune
 from optimum.attune.patches.attention import forward
-from tests.patches.spies import HostReads, attention_calls
+from tests.patches.spies import attention_calls, host_reads_and_copies
 from tests.patches.tiny import (
     LENGTH,
     assert_matches,
@@ -132,10 +132,10 @@ def test_one_host_read_in_a_prefill_and_none_in_a_decode_step(model_type, device
     monkeypatch.setattr(forward, "attention", lambda q, k, v, **options: q)  # What a backend reads is not counted here.
     _, model = stock_and_patched(model_type, device)
     batch = batch_for(model)
-    with HostReads() as prefill:
+    with host_reads_and_copies() as prefill:
         cache = model(**batch).past_key_values
     longer = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
-    with HostReads() as decode:
+    with host_reads_and_copies() as decode:
         model(batch["input_ids"][:, -1:], attention_mask=longer, past_key_values=cache)
     assert (prefill.count, decode.count) == (1, 0)
 

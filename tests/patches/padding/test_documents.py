@@ -66,6 +66,8 @@ def test_a_gap_in_the_positions_means_what_it_means_to_stock(use_cache, device):
 
 
 def recurrent_or_tiny(family):
+    if family == "falcon_h1":  # Its default state-space sizes take gigabytes.
+        return tiny_model(family, mamba_d_ssm=32, mamba_n_heads=4, mamba_d_head=8, mamba_d_state=8, mamba_chunk_size=4)
     return (
         stock_model() if family == "rwkv4" else model_of(family) if family in ("rwkv6", "gsa") else tiny_model(family)
     )
