@@ -18,8 +18,6 @@ MOST_LANES = 2  # forward passes that wait for their backward pass
 MOST_RECORDINGS = 48  # in a lane
 MOST_VARIANTS = 4
 MOST_IDLE_CALLS = 256
-
-
 PATIENCE = 0.5  # rows' worth of riders, after which a closer size is recorded
 
 
