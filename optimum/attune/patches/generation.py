@@ -11,6 +11,9 @@ from .._pickles import stored_as
 from .patcher import Patcher
 from .state import Wrapper
 
+# Those that a loop of ours can take over.
+MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+
 
 class Loop:
     """Given to `generate` as `custom_generate`. It is called as transformers' own loops are."""

@@ -127,9 +127,9 @@ class _Chooser:
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
         if self.is_noticed or scores.dtype is torch.float64:
-            scores = self._processors(
-                sequences.contiguous() if self._processors else sequences, scores.to(torch.float32, copy=True)
-            )
+            scores = scores.to(torch.float32, copy=True)
+        if self._processors:
+            scores = self._processors(sequences.contiguous(), scores)
         if not self._samples:
             return scores.argmax(1)
         if self._sampling is None:

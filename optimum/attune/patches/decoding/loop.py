@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PrefixConstrainedLogitsProcessor
-from transformers.generation import GenerationMode
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from ... import _compat
@@ -15,14 +14,13 @@ from ...backends import devices
 from ...runtime import graphs
 from ..fingerprint import fingerprint, known_places
 from ..foreign import PASSIVE, has_hooks, is_library_code
-from ..generation import Loop, mode_of
+from ..generation import MODES, Loop, mode_of
 from ..snapshot import unedited
 from ..state import STATE, Wrapper, state_of
 from .ahead import ordinary_loop_reason, run_ahead
 from .plan import decoder_of
 from .session import GRAPHS, Session, decoder_forward
 
-_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _LIBRARIES = ("transformers.", "optimum.attune.")
 _HARMLESS = (*PASSIVE, "trl.", "accelerate.", "transformers.modeling_utils")
 
@@ -35,7 +33,7 @@ def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (replays := graphs.can_replay(model.device)):
         state.caches.pop(GRAPHS, None)
         state.counters.missed("decoding", "its device or stream replays no graph")
-    if (replays or not devices.compiles_each_shape(model.device)) and mode_of(model, args, kwargs) in _MODES:
+    if (replays or not devices.compiles_each_shape(model.device)) and mode_of(model, args, kwargs) in MODES:
         kwargs["custom_generate"] = Loop(_decode)
     elif replays and not isinstance(kwargs.get("custom_generate"), Loop):  # One of ours opens a session itself.
         state.counters.missed("decoding", "the call brings a loop or an assistant of its own")

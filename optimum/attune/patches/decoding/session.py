@@ -51,12 +51,16 @@ class Session:
         self._graphs: GraphCache = self._state.caches.setdefault(GRAPHS, GraphCache())
         self._config, self._mask, self._is_unwatched = config, mask, is_unwatched
         self._steps_left = steps or 0
-        self.is_over, self._replays = False, steps is not None
+        self._replays = steps is not None
         self._cache: Any = ...  # what the last call returned; a call with another, as guidance makes, is passed by
         self._room: float = 0  # how many more steps the recording can take
         self._on_trial: Recording | None = None
         self._trials = 0
         self._reason: str | None = None  # why the rest of the call takes ordinary steps
+
+    @property
+    def is_over(self) -> bool:
+        return not self._replays and self._cache is not ...
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Session"]:
@@ -77,7 +81,6 @@ class Session:
         cache = inputs.get(name)
         cache = cache.state if type(cache) is HeadInputs else cache
         if self._cache is ...:
-            self.is_over = not self._replays
             return self._noted(run_prompt(forward, self._model, self._decoder, inputs, name, self._is_unwatched))
         is_reordered = self._config.num_beams > 1 and self._config.guidance_scale in (None, 1)
         if cache is None or (cache is not self._cache and (isinstance(cache, Cache) or not is_reordered)):

@@ -148,6 +148,13 @@ def _after_padding_id(pad: int, ids: torch.Tensor | None, columns: torch.Tensor,
     return packing.pack(counts.cumsum(1) * counts + pad)
 
 
+def most_tokens(base: Any) -> int:
+    """In a row, padding included, by its table of positions. RoBERTa's begins after the padding id."""
+    config, family = base.config, family_of(base)
+    most = getattr(config, "max_position_embeddings", None) if family.token_wise else None
+    return (most or 2**30) - (config.pad_token_id + 1 if family.positions == "after the padding id" else 0)
+
+
 def is_checkpointed(base: Any) -> bool:
     return base.training and vars(base).get("gradient_checkpointing", False)
 

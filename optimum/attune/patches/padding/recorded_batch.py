@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...families import family_of
 from ...families.heads import is_causal, is_encoder
 from ...runtime import graphs
 from ...runtime.batch import Batch
 from ...runtime.stack_graphs import StackCall
 from ..calls import CONSTANTS
 from ..state import State, Wrapper
+from .packed import most_tokens
 from .reasons import may_keep_padding, may_record
 from .recorded import call_reason, facts_of, variant_for
 
-MOST_WORK = 2**37  # All layers' weights times the batch's size. An H100 then takes as long as packing does.
+MOST_WORK = 2**37  # All layers' weights times the batch's size. Beyond it, padding costs more than packing.
 SHORTEST = 16
 QUICKER = "replaying the whole batch is quicker than packing it"
 
@@ -55,7 +55,7 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
         return [hidden.masked_fill(pad(~real[:, 1:], (1, 0))[..., None], 0) if zeroes else hidden, *others]
 
     (rows, length), given = ids.shape, list(tensors.values())
-    room = _room(config, rows, length)
+    room = graphs.rounded(rows, 2), max(length, min(graphs.rounded(max(length, SHORTEST), 4), most_tokens(base)))
     if room != (rows, length):
         given = [pad(it, (0, room[1] - length, 0, room[0] - rows)) for it in given]
     call = StackCall(run, given, (), False, 0)
@@ -68,12 +68,3 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
         found = [found[0][:rows, :length].contiguous(), *(it[:rows] for it in found[1:])]
     kind, fields = variant.facts["outputs"]
     return tuple(found) if as_tuple else kind(**dict(zip(fields, found, strict=True)))
-
-
-def _room(config: Any, rows: int, length: int) -> tuple[int, int]:
-    """Sizes that recur, within the table of positions."""
-    longer = graphs.rounded(max(length, SHORTEST), 4)
-    limit = vars(config).get("max_position_embeddings") or longer
-    if family_of(config).positions == "after the padding id":
-        limit -= config.pad_token_id + 1
-    return graphs.rounded(rows, 2), max(length, min(longer, limit))

@@ -17,7 +17,7 @@ from ..calls import by_name, has_axes, is_one_token, whole_sequences
 from ..foreign import PASSIVE, has_hooks, is_stock_class
 from ..padding import reasons
 from ..padding.head import has_stock_loss, what_head_reads
-from ..padding.packed import follows_last_position, makes_cache
+from ..padding.packed import follows_last_position, makes_cache, most_tokens
 from ..padding.reading import stock_splits
 from ..state import STATE, Wrapper
 from .graph_ends import between_graphs
@@ -39,7 +39,7 @@ def in_buckets(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> An
     if inputs is None or (tokens := whole_sequences(inputs)) is None or _is_prompt(inputs):
         return forward(model, *args, **kwargs)
     base, length = model.base_model, tokens.shape[1]
-    state, room = getattr(base, STATE), min(devices.training_length(length, tokens.device), _most_tokens(base))
+    state, room = getattr(base, STATE), min(devices.training_length(length, tokens.device), most_tokens(base))
     if room <= length or state.caches.setdefault(_FIRST, length) == length:  # Batches of one length stay as they are.
         return forward(model, *args, **kwargs)
     reason = _base_reason(base, inputs, room)
@@ -63,13 +63,6 @@ def in_buckets(forward: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> An
 def _is_prompt(inputs: dict[str, Any]) -> bool:
     """`generate` pads its own, on the left."""
     return not torch.is_grad_enabled() and bool(inputs.get("use_cache"))
-
-
-def _most_tokens(base: Any) -> int:
-    """A table of positions must hold the padding too. RoBERTa's begins after the padding id."""
-    config, family = base.config, family_of(base)
-    most = getattr(config, "max_position_embeddings", None) if family.token_wise else None
-    return (most or 2**30) - (config.pad_token_id + 1 if family.positions == "after the padding id" else 0)
 
 
 def _base_reason(base: Any, inputs: dict[str, Any], room: int) -> str | None:

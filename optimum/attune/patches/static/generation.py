@@ -14,19 +14,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import Cache, GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
 from ..._pickles import stored_as
 from ...backends import devices
 from ...models.recurrent.cache import RecurrentCache
 from ..decoding.loop import session_for
-from ..generation import Loop, mode_of
+from ..generation import MODES, Loop, mode_of
 from ..state import Wrapper
 from .choosing import choose_tokens, in_fixed_shapes
 from .steps import Steps, unsupported_reason
 
-_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # These would show the padding, run the model by themselves, or depend on the device's random numbers.
 _OTHER_OPTIONS = (
     *("output_attentions", "output_hidden_states", "prefill_chunk_size", "watermarking_config"),
@@ -41,7 +39,7 @@ _HELPERS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn",
 @stored_as("static generate")
 def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_fit = devices.compiles_each_shape(model.device) and not unsupported_reason(model)
-    if not is_fit or mode_of(model, args, kwargs) not in _MODES:
+    if not is_fit or mode_of(model, args, kwargs) not in MODES:
         return stock(model, *args, **kwargs)
     if model.config.is_encoder_decoder:
         return stock(model, *args, **{**kwargs, "custom_generate": Loop(functools.partial(_decode, None))})
@@ -59,7 +57,7 @@ def generate(stock: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_plain(config: GenerationConfig) -> bool:
     return (
-        config.get_generation_mode() in _MODES
+        config.get_generation_mode() in MODES
         and config.use_cache is not False
         and config.cache_implementation in (None, "static")
         and config.guidance_scale in (None, 1)
