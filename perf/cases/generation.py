@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import model_peers as ways
 from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, ragged_lengths, real_tokens, require_close
+from .delta_rule import with_fla, without_fla
 from .families import SHAPES, Shape, sizes
 from .models import TOLERANCE
 
@@ -105,7 +106,11 @@ def rivals(task: Task, device: torch.device) -> dict[str, Rival]:
     ours = {name: Rival("ours", way, verify) for name, way in everyone.items()}
     if task.against == "floor":
         return {"copy": _floor(stock, count), **ours}
-    return {"stock": Rival("peer", lambda: partial(step, stock), verify), **ours}
+    plain = partial(step, stock)
+    peers: dict[str, Callable[[], Call]] = {"stock": lambda: plain}
+    if stock.config.model_type == "qwen3_5_text":
+        peers = {"stock": partial(without_fla, plain), "stock with flash-linear-attention": partial(with_fla, plain)}
+    return {name: Rival("peer", way, verify) for name, way in peers.items()} | ours
 
 
 TASKS = {
