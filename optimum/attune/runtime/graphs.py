@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat import (
     construct_storage_from_data_pointer,
     cuda_begin_allocate_to_pool,
+    cuda_current_raw_stream,
     cuda_end_allocate_to_pool,
     foreach_copy,
 )
@@ -30,10 +31,12 @@ def some_device_may_replay() -> bool:
 
 
 def can_replay(device: torch.device) -> bool:
-    """CUDA's graphs share cuBLAS's workspace, so they run on one stream."""
+    """CUDA's graphs share cuBLAS's workspace, so they run on one stream: the default one, whose handle is 0."""
     if devices.defers_work(device):
         return True
-    return device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    if device.type != "cuda":
+        return False
+    return not cuda_current_raw_stream(torch.cuda.current_device() if device.index is None else device.index)
 
 
 def bucket(length: int) -> int:

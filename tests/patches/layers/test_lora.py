@@ -1,10 +1,12 @@
 """LoRA inside the chains of a layer, against PEFT on the stock model."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum import attune
@@ -49,6 +51,29 @@ def assert_same(patched, stock, limit=1e-4):
 def test_a_layer_with_adapters_is_still_two_nodes(family, options, device):
     stock, patched = pair(device, family, **options)
     assert chains_in(assert_same(patched, stock)) == 2
+
+
+def test_a_checkpointed_mlp_holds_five_wide_tensors_in_its_backward_pass(device, monkeypatch):
+    """The gate, the up, their gradients, and the gradient that the down projection's base gave."""
+    from optimum.attune.backends.triton.layers import glu
+
+    stock, patched = pair(device)
+    for model in (stock, patched):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    results, seen, launch = [], [], glu.launch
+
+    def watched(kernel, programs, spec, tensors):
+        if kernel is glu.glu_kernel:
+            results.append(StorageWeakRef(tensors[-1].untyped_storage()))
+        else:
+            if device.type == "cpu":
+                gc.collect()  # The interpreter leaves a kernel's arguments in a cycle.
+            seen.append((all(it.expired() for it in results), tensors[2].data_ptr() == tensors[4].data_ptr()))
+        launch(kernel, programs, spec, tensors)
+
+    monkeypatch.setattr(glu, "launch", watched)
+    assert_same(patched, stock)
+    assert seen == [(True, True)]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -61,6 +61,30 @@ def test_new_lengths_replay_one_recording(family, device, counts):
     assert attune.stats(models[1]).paths["attention"].taken == 2 * (EARLY + 3)
 
 
+def test_a_recorded_model_is_examined_before_the_wait_for_the_device(device, monkeypatch):
+    models, order = pair("llama", device), []
+    assert_steps_alike(models, plain_loss)
+    for module, name in ((recorded, "fingerprint"), (forward, "read")):
+        spy = mock.Mock(
+            wraps=getattr(module, name), side_effect=lambda *_, name=name: order.append(name) or mock.DEFAULT
+        )
+        monkeypatch.setattr(module, name, spy)
+    assert_steps_alike(models, plain_loss, [0])
+    assert order == ["fingerprint", "read"]
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_compiled_after_the_first_step(device, monkeypatch):
+    import triton
+
+    model, compiled = pair("bert", device, hidden_size=96, intermediate_size=208)[1], []
+    plain_loss(model, 0).backward()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["repr"]))
+    for rows in (3, 5, 4, 150, 40):
+        model(**batch(model, rows, rows)).loss.backward()
+    assert (path(model).taken, compiled) == (4, [])
+
+
 def test_riders_whose_embedding_is_zero_do_not_fail_the_check(device):
     """Each norm of zeros multiplies a gradient by a thousand."""
     models = pair("llama", device, num_hidden_layers=12)

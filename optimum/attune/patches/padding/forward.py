@@ -19,7 +19,7 @@ from . import reasons
 from .packed import run_packed, watch_padded
 from .prefixes import find_prefixes, may_share
 from .reading import count_miss, evidence_of, marks_documents, read, stock_splits, unbuild_masks
-from .recorded import recorder_for
+from .recorded import condition_if_recorded, recorder_for
 from .recorded_batch import replayed_batch
 from .rows import documents_in_rows
 
@@ -61,6 +61,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if not isinstance(unrecorded := outputs, str | None):
         return outputs
     shares = not foreign and may_share(base, state, inputs, batch, plans)
+    condition = None if foreign or unrecorded else condition_if_recorded(base, state, tokens.device, batch)
     read(base, state, inputs, tokens, mask, batch, tokens if shares else None)
     if batch.positions is not None and stock_splits(base, inputs) and _has_other_jumps(batch):
         state.counters.skipped("padding", reasons.NO_PADDING)
@@ -72,7 +73,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if not (is_padded := not batch.real.all()):
         state.counters.skipped("padding", reasons.NO_PADDING)
         mask = None
-    recorder = recorder_for(base, state, inputs, tokens, batch, foreign or unrecorded)
+    recorder = recorder_for(base, state, inputs, tokens, batch, foreign or unrecorded, condition)
     batch.is_recorded = recorder is not None
     if is_padded or batch.repeats or recorder:
         if (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:

@@ -35,14 +35,15 @@ _COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits
 
 
 def recorder_for(
-    base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, reason: str | None
-) -> "Recorder | None":
+    base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, reason: str | None,
+    condition: "Condition | str | None",
+) -> "Recorder | None":  # fmt: skip
     if not may_record(base, state, tokens):
         state.caches.pop(STACKS, None)
         if "graphs" in state.counters.awaited:
             state.counters.missed("graphs", "its device or stream replays no graph")
         return None
-    found = reason or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch)
+    found = reason or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch, condition)
     if isinstance(found, str):
         (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
         return None
@@ -67,36 +68,54 @@ def call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
     return None
 
 
-def _variant(base: Any, state: State, tokens: Tensor, batch: Batch) -> tuple[Variant, list[Any], int] | str:
+def _variant(
+    base: Any, state: State, tokens: Tensor, batch: Batch, condition: "Condition | str | None"
+) -> tuple[Variant, list[Any], int] | str:
     """The model's recordings, its trained parameters, and how many sizes of row there are for each doubling."""
-    facts, is_on = facts_of(base, batch), torch.is_grad_enabled()
+    facts = facts_of(base, batch)
     work = facts.weights * (int(batch.kept.sum()) - batch.repeats)
     # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
-    is_held = any(it.lanes and it.facts["trains"] == is_on for it in _store(state).variants)
-    limit = (MOST_ADAPTED_WORK if facts.is_adapted else MOST_WORK) * (4 if is_held else 1)
+    limit = (MOST_ADAPTED_WORK if facts.is_adapted else MOST_WORK) * (1 if condition is None else 4)
     if work > limit and not state.options.graph_layers:
         return "the device has enough work to hide the host's"
-    if isinstance(variant := variant_for(base, state, tokens.device, facts, is_on), str):
+    if isinstance(variant := variant_for(state, condition or condition_of(base, tokens.device, facts)), str):
         return variant
     return variant, variant.facts["trained"], 16 if work > FINE_WORK else 4
 
 
-def variant_for(base: Any, state: State, device: torch.device, facts: "Facts", trains: bool) -> Variant | str:
-    """The recordings of the model as it is now."""
+class Condition(NamedTuple):
+    """A model as it is now, in all that its recordings depend on."""
+
+    fingerprint: list[object]
+    trains: bool
+    trained: list[Any]  # the places of the parameters that get a gradient
+
+
+def condition_of(base: Any, device: torch.device, facts: "Facts") -> Condition | str:
     if isinstance(current := fingerprint(base, device, facts.places), str):
-        _store(state).variants.clear()
         return current
     if any(kind == "_parameters" for kind, _ in facts.places.own):
         return "it has parameters outside its modules"
-    held = facts.places.held if trains else ()
+    held = facts.places.held if (trains := torch.is_grad_enabled()) else ()
     needs = [type(it := table.get(name)) is nn.Parameter and it.requires_grad for table, name in held]
-    variant = _store(state).variant([current, trains, needs])
-    variant.facts.update(trains=trains, trained=list(itertools.compress(held, needs)))
+    return Condition([current, trains, needs], trains, list(itertools.compress(held, needs)))
+
+
+def condition_if_recorded(base: Any, state: State, device: torch.device, batch: Batch) -> Condition | str | None:
+    """For before the call's read, while the device is still busy. None unless such calls have a recording."""
+    variants = state.caches[STACKS].variants if STACKS in state.caches else ()
+    is_held = any(it.lanes and it.facts["trains"] == torch.is_grad_enabled() for it in variants)
+    return condition_of(base, device, facts_of(base, batch)) if is_held else None
+
+
+def variant_for(state: State, condition: Condition | str) -> Variant | str:
+    store = state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
+    if isinstance(condition, str):
+        store.variants.clear()
+        return condition
+    variant = store.variant(condition.fingerprint)
+    variant.facts.update(trains=condition.trains, trained=condition.trained)
     return variant.reason or variant
-
-
-def _store(state: State) -> StackStore:
-    return state.caches.get(STACKS) or state.caches.setdefault(STACKS, StackStore())
 
 
 class Facts(NamedTuple):

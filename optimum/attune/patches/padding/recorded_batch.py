@@ -14,7 +14,7 @@ from ..calls import CONSTANTS
 from ..state import State, Wrapper
 from .packed import most_tokens
 from .reasons import may_keep_padding, may_record
-from .recorded import call_reason, facts_of, variant_for
+from .recorded import call_reason, condition_of, facts_of, variant_for
 
 MOST_WORK = 2**37  # All layers' weights times the batch's size. Beyond it, padding costs more than packing.
 SHORTEST = 16
@@ -38,7 +38,7 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
     is_plain = all(it.shape == ids.shape and it.device == ids.device for it in tensors.values())
     if not is_plain or not may_keep_padding(base, state) or call_reason(base, inputs, batch):
         return None
-    if isinstance(variant := variant_for(base, state, ids.device, facts, False), str):
+    if isinstance(variant := variant_for(state, condition_of(base, ids.device, facts)), str):
         return variant
     constants, names = {name: it for name, it in inputs.items() if isinstance(it, CONSTANTS)}, tuple(tensors)
     as_tuple = constants.pop("return_dict", config.return_dict) is False

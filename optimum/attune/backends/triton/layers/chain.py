@@ -58,20 +58,22 @@ def _save(ctx: Any, tensors: list[Any], run: ForwardPass) -> None:
     return ctx.save_for_backward(*activations.values())
 
 
-def _saved(ctx: Any) -> Sequence[Any]:
+def _saved(ctx: Any) -> list[Any]:
     saved = ctx.saved_tensors
-    return saved if ctx.places is None else [saved[it] if type(it) is int else it for it in ctx.places]
+    return list(saved) if ctx.places is None else [saved[it] if type(it) is int else it for it in ctx.places]
 
 
-def _gradients(ctx: Any, saved: Sequence[Any], d_results: Sequence[Tensor | None]) -> Gradients:
+def _gradients(ctx: Any, saved: list[Any], d_results: Sequence[Tensor | None]) -> Gradients:
+    """It empties `saved` step by step, which frees what a checkpoint has computed again."""
     chain, ends = ctx.chain, ctx.ends
     given = {register: it for register, it in zip(chain.outputs, d_results, strict=True) if it is not None}
     run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, ctx.wanted, ctx.shapes, given)
     for at in range(len(ends) - 1, -1, -1):
-        step = chain.steps[at]
+        step, start = chain.steps[at], ends[at - 1] if at else 0
         d_outputs = [given.pop(it, None) for it in step.outputs]
         if step.outputs[0] in ctx.wanted and any([it is not None for it in d_outputs]):  # noqa: C419  (quicker)
-            BACKWARD[step.kind](run, step, d_outputs, *saved[ends[at - 1] if at else 0 : ends[at]])
+            BACKWARD[step.kind](run, step, d_outputs, *saved[start:])
+        del saved[start:]
     return tuple([given.get(it) for it in chain.inputs])
 
 

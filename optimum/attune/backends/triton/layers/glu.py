@@ -80,18 +80,18 @@ def glu_kernel(GATE, UP, OUT, SPEC: tl.constexpr):
 
 @kernel
 def glu_backward_kernel(GATE, UP, D_OUT, D_GATE, D_UP, OUT, SPEC: tl.constexpr):
-    """OUT, if given, gets the forward result again. It may be D_OUT."""
+    """OUT, if given, gets the forward result again. Either it or D_UP may be D_OUT."""
     gates, ups, offsets, inside = places(GATE, UP, SPEC)
     d_gates, d_ups, _, _ = places(D_GATE, D_UP, SPEC)
     gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(ups, mask=inside, other=0.0).to(tl.float32) if SPEC.gated else 1.0
     d_out = tl.load(D_OUT + offsets, mask=inside, other=0.0).to(tl.float32)
     value, slope = activation(gate, SPEC)
+    tl.debug_barrier()  # In a narrow tile, several threads read each element.
     tl.store(d_gates, (d_out * up * slope).to(D_GATE.dtype.element_ty), mask=inside)
     if SPEC.gated:
         tl.store(d_ups, (d_out * value).to(D_GATE.dtype.element_ty), mask=inside)
     if OUT is not None:
-        tl.debug_barrier()  # In a narrow tile, several threads read each element.
         tl.store(OUT + offsets, (value * up).to(OUT.dtype.element_ty), mask=inside)
 
 
@@ -112,7 +112,20 @@ def forward(gate: Tensor, up: Tensor | None, name: str, gated: bool) -> Tensor:
 def backward(
     gate: Tensor, up: Tensor | None, d_out: Tensor, name: str, gated: bool, out: Tensor | None = None
 ) -> list[Tensor]:
-    found = empty_glu_gradients(gate, up, d_out, name, gated)
+    return _fill(empty_glu_gradients(gate, up, d_out, name, gated), gate, up, d_out, name, gated, out)
+
+
+def backward_in_place(gate: Tensor, up: Tensor | None, d_out: Tensor, name: str, gated: bool) -> list[Tensor]:
+    """The gradient of `up` takes the place of `d_out`."""
+    if up is None or d_out.dtype is not up.dtype:
+        return backward(gate, up, d_out, name, gated)
+    d_out = dense(d_out)
+    return _fill([gate.new_empty(gate.shape), d_out], gate, up, d_out, name, gated, None)
+
+
+def _fill(
+    found: list[Tensor], gate: Tensor, up: Tensor | None, d_out: Tensor, name: str, gated: bool, out: Tensor | None
+) -> list[Tensor]:
     spec = spec_for(d_out.shape[-1], name, gated)
     up, d_up = (None, None) if up is None else (dense(up), found[1])
     tensors = (dense(gate), up, dense(d_out), found[0], d_up, out)

@@ -71,6 +71,7 @@ class Kernels(NamedTuple):
     glu: Callable[..., Any]
     glu_backward: Callable[..., Any]
     glu_backward_and_result: Callable[..., Any]  # The gradients, then the forward's result. It consumes `d_out`.
+    glu_backward_in_place: Callable[..., Any]  # As `glu_backward`, but it may consume `d_out`.
     bias_gradient: Callable[[Tensor], Tensor] = functools.partial(torch.sum, dim=0)
 
 
@@ -82,17 +83,14 @@ def _glu_backward_and_result(gate: Tensor, up: Tensor | None, d_out: Tensor, *op
     return [*_glu_backward_op(gate, up, d_out, *options), _glu_op(gate, up, *options).view_as(d_out)]
 
 
-OPERATIONS = Kernels(_norm_op, _norm_backward_op, _rotary_op, _glu_op, _glu_backward_op, _glu_backward_and_result)
+OPERATIONS = Kernels(
+    _norm_op, _norm_backward_op, _rotary_op, _glu_op, _glu_backward_op, _glu_backward_and_result, _glu_backward_op
+)
 
 
 @functools.cache
 def launchers() -> Kernels:
     from . import glu, norm, rotary, sums
-
-    def bias_gradient(d_out: Tensor) -> Tensor:
-        """Two launches from Python take longer than torch's one kernel, except in a graph."""
-        is_recorded = d_out.is_cuda and torch.cuda.is_current_stream_capturing()
-        return sums.column_sums(d_out, d_out.dtype) if is_recorded else d_out.sum(0)
 
     return Kernels(
         norm.forward,
@@ -101,7 +99,8 @@ def launchers() -> Kernels:
         glu.forward,
         glu.backward,
         _launch_glu_backward_and_result,
-        bias_gradient,
+        glu.backward_in_place,
+        sums.bias_gradient,
     )
 
 

@@ -50,7 +50,7 @@ class BackwardPass:
     def __init__(self, kernels: Kernels, wanted: set[int], shapes: dict[int, Any], found: dict[int, Tensor]) -> None:
         self.kernels, self.wanted, self.shapes = kernels, wanted, shapes
         self.found = found  # each register's gradient so far
-        self._own: set[int] = set()  # Nothing else holds these gradients, so a product may add to them.
+        self.own: set[int] = set()  # Nothing else holds these gradients, so a step may write to them.
 
     def add(self, register: int, gradient: Tensor) -> None:
         if register in self.wanted:
@@ -58,18 +58,18 @@ class BackwardPass:
                 gradient = gradient.sum_to_size(self.shapes[register])
             earlier = self.found.get(register)
             self.found[register] = gradient if earlier is None else earlier + gradient
-            self._own.discard(register)
+            self.own.discard(register)
 
     def add_product(self, register: int, left: Tensor, right: Tensor) -> None:
         earlier, shape = self.found.get(register), self.shapes[register]
         if earlier is None or earlier.dtype is not left.dtype:
             self.add(register, left.mm(right).view(shape))
-        elif register in self._own:
+        elif register in self.own:
             earlier.view(-1, shape[-1]).addmm_(left, right)
         else:
             self.found[register] = earlier.reshape(-1, shape[-1]).addmm(left, right).view(shape)
         if earlier is None or earlier.dtype is left.dtype:
-            self._own.add(register)
+            self.own.add(register)
 
     def add_parameters(self, weight: int, bias: int, d_out: Tensor, x: Any) -> None:
         """Those of a linear layer, from `d_out` [N, out]."""
@@ -177,7 +177,8 @@ def _glu_backward(run: BackwardPass, step: Step, d_outputs: Any, gate: Tensor, u
     """The linear layer's input was not kept: the kernel computes it again in passing."""
     d_out = d_outputs[0]
     if weight is None:
-        d_inputs = run.kernels.glu_backward(gate, up, d_out, *step.options)
+        kernel = run.kernels.glu_backward_in_place if step.outputs[0] in run.own else run.kernels.glu_backward
+        d_inputs = kernel(gate, up, d_out, *step.options)
     else:
         d_out = _as_rows(d_out, weight)
         *d_inputs, hidden = run.kernels.glu_backward_and_result(gate, up, d_out.mm(weight), *step.options)

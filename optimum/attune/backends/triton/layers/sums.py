@@ -42,6 +42,21 @@ def _spec(width: int, is_last: bool) -> Spec:
     return Spec(width, 16, 512) if is_last else Spec(width, 64, 128)
 
 
+@functools.cache
+def _compile_for_any_rows(width: int, dtype: torch.dtype, device: torch.device) -> None:
+    for rows in (1, ROWS_IN_ONE_LAUNCH + 1):
+        column_sums(torch.zeros(rows, width, dtype=dtype, device=device), dtype)
+
+
+def bias_gradient(d_out: Tensor) -> Tensor:
+    """Two launches from Python take longer than torch's one kernel, except in a graph."""
+    if d_out.is_cuda:
+        _compile_for_any_rows(d_out.shape[1], d_out.dtype, d_out.device)  # Else the step that records would stall.
+        if torch.cuda.is_current_stream_capturing():
+            return column_sums(d_out, d_out.dtype)
+    return d_out.sum(0)
+
+
 def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Over the first axis."""
     rows, x = len(x), dense(x)
