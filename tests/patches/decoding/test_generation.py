@@ -348,3 +348,37 @@ def test_no_step_runs_past_the_table_of_positions_once_all_rows_have_ended(spare
     options = {"max_new_tokens": 30, "eos_token_id": 1, "logits_processor": transformers.LogitsProcessorList([ends])}
     assert torch.equal(*(model.generate(ids, **options) for model in models))
     assert counts.replays
+
+
+@pytest.mark.parametrize(
+    ("padding", "chunk", "options"),
+    [("left", 1, {}), ("left", 1, {"num_beams": 2}), ("right", 1, {}), ("right", 10, {})],
+    ids=["left", "beams", "right", "last"],
+)
+@pytest.mark.parametrize("adapter", [None, "PromptTuningConfig", "PrefixTuningConfig"])
+def test_a_chunk_of_one_token_is_the_prompts_and_may_be_padding(adapter, padding, chunk, options, device, counts):
+    ordinary = build("llama").eval().to(device)
+    inputs = prompt(ordinary, padding)
+    if adapter is not None:
+        peft = pytest.importorskip("peft")
+        ordinary = peft.get_peft_model(ordinary, getattr(peft, adapter)(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+    attune.patch(replayed := copy.deepcopy(ordinary.eval()))
+    for _ in range(2):  # The second call finds a recording, which it could take up at once.
+        assert_generates_alike(ordinary, replayed, inputs, prefill_chunk_size=chunk, **options)
+    assert (counts.captures, counts.replays) == (1, 2 * NEW - 3)
+
+
+@pytest.mark.parametrize("repeats_the_past", [True, False])
+def test_a_conversation_in_chunks_replays_each_new_token_and_no_other(repeats_the_past, device, counts):
+    results = []
+    for model in pair("llama", device):
+        inputs = prompt(model)
+        first = generated(model, inputs)
+        ids = torch.cat([first.sequences, inputs["input_ids"]], 1)
+        mask = inputs["attention_mask"]
+        mask = torch.cat([torch.nn.functional.pad(mask, (0, NEW), value=1), mask], 1)
+        ids = ids if repeats_the_past else ids[:, first[CACHE].get_seq_length() :]
+        inputs = {"input_ids": ids, "attention_mask": mask, CACHE: first[CACHE]}
+        results.append(generated(model, inputs, prefill_chunk_size=1))
+    assert_same(*results)
+    assert (counts.captures, counts.replays) == (2, 2 * (NEW - 2))  # The second has padding inside its rows.

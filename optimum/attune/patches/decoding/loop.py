@@ -19,6 +19,7 @@ from ..snapshot import unedited
 from ..state import STATE, Wrapper, state_of
 from .ahead import ordinary_loop_reason, run_ahead
 from .plan import decoder_of
+from .prompt import count_chunks
 from .session import GRAPHS, Session, decoder_forward
 
 _LIBRARIES = ("transformers.", "optimum.attune.")
@@ -55,7 +56,8 @@ def _decode(model: Any, input_ids: Tensor, generation_config: GenerationConfig, 
     mask = arguments.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
     state = vars(model)[STATE]
     steps = config.max_length - input_ids.shape[1] - 1 if replays else None
-    session = Session(model, decoder, config, steps, mask, is_unwatched)
+    chunks = count_chunks(config, input_ids, mask, arguments)
+    session = Session(model, decoder, config, steps, mask, is_unwatched, chunks)
     with session.open() if replays or len(input_ids) > 1 else contextlib.nullcontext():  # One row shares nothing.
         if (reason := ordinary_loop_reason(model, input_ids, config, arguments, is_unwatched)) is None:
             is_alone = not replays and _runs_library_code_alone(model, decoder, arguments["logits_processor"])

@@ -1,11 +1,12 @@
 """The decoder's first call in `generate`: each distinct prompt once, and without its padding."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 
 from ...families import family_of
 from ...families.heads import HeadCall, Reads, reads_of
@@ -17,6 +18,17 @@ from ..padding.head import takes_batch
 from ..padding.packed import is_checkpointed, makes_cache
 from ..padding.prefixes import is_random
 from ..state import STATE
+from .plan import CACHES
+
+
+def count_chunks(config: GenerationConfig, input_ids: Tensor, mask: Any, arguments: dict[str, Any]) -> int:
+    """In how many calls the decoder is given the prompt."""
+    if config.prefill_chunk_size is None:
+        return 1
+    cache = next((arguments[it] for it in CACHES if hasattr(arguments.get(it), "get_seq_length")), None)
+    length, past = input_ids.shape[1], 0 if cache is None else int(cache.get_seq_length())
+    repeats_past = past < length and (mask is None or mask.shape[1] == length)  # Else its tokens are all new.
+    return math.ceil((length - past if repeats_past else length) / config.prefill_chunk_size)
 
 
 def run_prompt(

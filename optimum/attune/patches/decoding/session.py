@@ -43,14 +43,15 @@ class Session:
     """Any token that cannot be replayed takes the ordinary step."""
 
     def __init__(
-        self, model: Any, decoder: Any, config: GenerationConfig, steps: int | None, mask: Any, is_unwatched: bool
-    ) -> None:
-        """Without a number of `steps` to replay, it serves the prompt alone."""
+        self, model: Any, decoder: Any, config: GenerationConfig, steps: int | None, mask: Any, is_unwatched: bool,
+        chunks: int = 1,
+    ) -> None:  # fmt: skip
+        """Without a number of `steps` to replay, it serves the prompt alone. That comes in `chunks` calls."""
         self.recording: Recording | None = None  # the one whose memory stands in for the cache
         self._model, self._decoder, self._state = model, decoder, vars(model)[STATE]
         self._graphs: GraphCache = self._state.caches.setdefault(GRAPHS, GraphCache())
         self._config, self._mask, self._is_unwatched = config, mask, is_unwatched
-        self._steps_left = steps or 0
+        self._steps_left, self._chunks_left = steps or 0, chunks - 1
         self._replays = steps is not None
         self._cache: Any = ...  # what the last call returned; a call with another, as guidance makes, is passed by
         self._room: float = 0  # how many more steps the recording can take
@@ -89,7 +90,9 @@ class Session:
                 self._state.counters.skipped("decoding", self._reason)
             return forward(**inputs)
 
-        if tokens_of(inputs).shape[1] != 1:  # a further part of the prompt
+        # A replay takes its token for a real one, but a chunk of the prompt may be one token of padding.
+        if self._chunks_left > 0 or tokens_of(inputs).shape[1] != 1:
+            self._chunks_left -= 1
             self._put_away(cache_is_needed=True)
             return self._noted(forward(**inputs))
 
