@@ -28,7 +28,7 @@ class Batch:
     # For each kept token, the kept token that is computed in its place, and for how many that is another.
     sources: np.ndarray | None = None
     repeats = 0
-    is_recorded = False  # Packing then pays, however little it saves.
+    packs_anyway = False  # however little it saves
     # Where a document begins after another in the same row, as indices into the rows laid end to end.
     starts = np.empty(0, np.int64)
 

@@ -73,6 +73,27 @@ def test_a_recorded_model_is_examined_before_the_wait_for_the_device(device, mon
     assert order == ["fingerprint", "read"]
 
 
+@pytest.mark.parametrize(
+    ("most_work", "hidden", "packed"), [(2**37, [0, 1, 9, 0], [1, 1, 1, 1]), (0, [0, 1, 9, 0], [0, 1, 1, 1])]
+)
+def test_training_keeps_to_one_layout_of_attention(most_work, hidden, packed, device, monkeypatch):
+    """A model that is too large to replay leaves batches whole until one has padding."""
+    monkeypatch.setattr(recorded, "MOST_WORK", most_work)
+    monkeypatch.setattr(forward, "run_packed", spy := mock.Mock(wraps=forward.run_packed))
+    stock = tiny_model("llama").to(device).train()
+    attune.patch(model := copy.deepcopy(stock))
+
+    def loss_of(model, count):
+        ids = torch.arange(3, 43, device=device).view(2, 20)
+        mask = torch.arange(20, device=device) < torch.tensor([[20], [20 - count]], device=device)
+        return model(ids, mask, labels=ids.masked_fill(~mask, -100), use_cache=False).loss
+
+    for count, is_packed in zip(hidden, packed, strict=True):
+        spy.reset_mock()
+        assert_steps_alike((stock, model), loss_of, [count])
+        assert spy.call_count == is_packed
+
+
 @pytest.mark.gpu
 def test_no_kernel_is_compiled_after_the_first_step(device, monkeypatch):
     import triton
@@ -149,7 +170,7 @@ def test_other_batches(kind, device):
     models = pair("llama", device)
     assert_steps_alike(models, loss_of)
     assert path(models[1]).taken == 2
-    assert attune.stats(models[1]).paths["prefixes"].taken == 2 or kind != "shared prefixes"
+    assert attune.stats(models[1]).paths["prefixes"].taken == EARLY + 2 or kind != "shared prefixes"
 
 
 @pytest.mark.parametrize(("forwards", "replayed"), [(2, 6), (3, 7)])

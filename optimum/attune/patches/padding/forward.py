@@ -74,8 +74,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
         state.counters.skipped("padding", reasons.NO_PADDING)
         mask = None
     recorder = recorder_for(base, state, inputs, tokens, batch, foreign or unrecorded, condition)
-    batch.is_recorded = recorder is not None
-    if is_padded or batch.repeats or recorder:
+    if is_padded or batch.repeats or batch.packs_anyway:
         if (reason := reasons.packing_reason(base, state, inputs, tokens, batch) or foreign) is None:
             batch.sides = sides_of(~batch.kept, batch.real)
             reason = reasons.reader_reason(base, state, inputs, batch, evidence) if batch.sides else None

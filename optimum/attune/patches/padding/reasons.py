@@ -105,11 +105,11 @@ def skipping_reason(base: Any, state: State, inputs: dict[str, Any], tokens: Ten
     skipped = kept.size - int(np.count_nonzero(kept)) + batch.repeats
     if wanted is False:
         return OFF
-    if np.count_nonzero(kept & ~real) > len(real) or not (skipped or batch.is_recorded) or not real.any():
+    if np.count_nonzero(kept & ~real) > len(real) or not (skipped or batch.packs_anyway) or not real.any():
         return "the head reads the padding" if real.any() else "the batch has no real token"
     if (family_of(base).hybrid or not family_of(base).token_wise) and (has_holes(real) or not real.any(1).all()):
         return "a row has padding between its tokens, or nothing else"
-    if not wanted and not batch.is_recorded and not _pays(base, state, tokens, skipped):
+    if not wanted and not batch.packs_anyway and not _pays(base, state, tokens, skipped):
         return _NO_GAIN
     if not devices.skips_padding(tokens.device):
         return STATIC

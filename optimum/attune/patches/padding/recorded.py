@@ -28,6 +28,7 @@ from .prefixes import is_random
 from .reasons import may_record
 
 STACKS = "stacks"
+_MEETS_PACKED_ROWS = "meets packed rows"
 # A layer's weights times the tokens, up to which an H100 is quicker than Python. Adapters add much Python, and no work.
 MOST_WORK, MOST_ADAPTED_WORK = 2**37, 2**40
 FINE_WORK = 2**35  # From here the device takes as long as the host, so riders cost time.
@@ -38,12 +39,17 @@ def recorder_for(
     base: Any, state: State, inputs: dict[str, Any], tokens: Tensor, batch: Batch, reason: str | None,
     condition: "Condition | str | None",
 ) -> "Recorder | None":  # fmt: skip
+    """It also tells the batch whether to be packed whatever that saves."""
     if not may_record(base, state, tokens):
         state.caches.pop(STACKS, None)
         if "graphs" in state.counters.awaited:
             state.counters.missed("graphs", "its device or stream replays no graph")
         return None
     found = reason or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch, condition)
+    # Attention compiles for each layout, so a model in training keeps to the packed one once it is bound to meet that.
+    if base.training and (found is Variant.NEW or not batch.real.all()):
+        state.caches[_MEETS_PACKED_ROWS] = True
+    batch.packs_anyway = not isinstance(found, str) or (base.training and _MEETS_PACKED_ROWS in state.caches)
     if isinstance(found, str):
         (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
         return None
