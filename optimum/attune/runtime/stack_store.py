@@ -18,7 +18,7 @@ MOST_LANES = 2  # forward passes that wait for their backward pass
 MOST_RECORDINGS = 48  # in a lane
 MOST_VARIANTS = 4
 MOST_IDLE_CALLS = 256
-PATIENCE = 0.5  # rows' worth of riders, after which a closer size is recorded
+PATIENCE = 0.5  # rows' worth of riders for each recorded size, after which a closer one is recorded
 
 
 class Sizes(NamedTuple):
@@ -51,7 +51,8 @@ class Variant:
         ]
         if fitting:
             self._riders += min(fitting).tokens / ideal.tokens - 1
-            if self._riders < PATIENCE or min(fitting).tokens == ideal.tokens or len(self._sizes) >= MOST_RECORDINGS:
+            is_early = self._riders < PATIENCE * len(self._sizes)  # Each further size saves less.
+            if is_early or min(fitting).tokens == ideal.tokens or len(self._sizes) >= MOST_RECORDINGS:
                 return min(fitting)
         if all(it.tokens < ideal.tokens for it in self.lanes):
             self._sizes.clear()

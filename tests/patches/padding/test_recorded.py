@@ -139,7 +139,21 @@ def test_a_larger_size_serves_until_its_riders_add_up(repeats):
     variant.lanes = [stack_store.Lane(1200, torch.device("cpu"))]
     found = [variant.sizes_for(sizes(it), repeats).tokens for it in (1200, 1000, 1000, 1000, 1000, 1100, 900)]
     assert found == [1200, 1200, 1200, 1000, 1000, 1200, 1000]
+    assert [variant.sizes_for(sizes(800), repeats).tokens for _ in range(4)] == [1000, 1000, 1000, 800]
     assert variant.sizes_for(other := stack_store.Sizes(900, 1800, 32), repeats + 1) == other
+
+
+def test_a_reference_pass_with_the_adapters_off_has_their_limit(device, monkeypatch):
+    """Turning them on again takes the host as long as the pass takes the device."""
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(recorded, "MOST_WORK", 0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(tiny_model("llama").to(device), config)
+    attune.patch(model := copy.deepcopy(stock))
+    for seed in range(EARLY + 2):
+        with torch.no_grad(), stock.disable_adapter(), model.disable_adapter():
+            assert relative_error(plain_loss(model, seed), plain_loss(stock, seed)) < 1e-4
+    assert path(model).taken == 2
 
 
 def test_a_gradient_that_is_differentiated_again_is_stocks(device):

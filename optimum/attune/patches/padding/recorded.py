@@ -21,6 +21,7 @@ from ...runtime.stack_store import Sizes, StackStore, Variant
 from ..calls import CONSTANTS
 from ..configs import as_in_a_call
 from ..fingerprint import fingerprint, places_of
+from ..layers.projection import adapted
 from ..snapshot import remembered
 from ..state import State, Wrapper
 from .packed import follows_last_position, is_checkpointed, makes_cache
@@ -142,7 +143,8 @@ def facts_of(base: Any, batch: Batch, with_embedding: bool = False) -> Facts:
         weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
         count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
         layers = max(1, getattr(base.config, "num_hidden_layers", 1))
-        found = places_of(base, outside), count // layers, layers, 0 < trained < count / 10, is_random(base)
+        is_adapted = 0 < trained < count / 10 or any(map(adapted, base.modules()))  # Those that are off train nothing.
+        found = places_of(base, outside), count // layers, layers, is_adapted, is_random(base)
         known[key] = Facts(*found)
     return known[key]
 
