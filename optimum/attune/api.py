@@ -15,6 +15,7 @@ from .patches.constants import use_floats
 from .patches.decoding import replay_decoding
 from .patches.delta_rule import switch_delta_rule
 from .patches.experts import fuse_experts
+from .patches.hub_kernels import outlast_hub_kernels
 from .patches.layers import fuse_layers
 from .patches.loss import fuse_loss
 from .patches.methods import remove_patches
@@ -44,6 +45,7 @@ PATCHES = (
     keep_shapes_static,
     replay_decoding,
     spare_constants,
+    outlast_hub_kernels,
 )
 
 

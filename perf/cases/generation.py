@@ -66,7 +66,12 @@ def _floor(model: Any, tokens: int) -> Rival:
     def copies() -> Tensor:
         return [target.copy_(source) for _ in range(tokens)][-1]
 
-    return Rival("other", lambda: copies, lambda it: {**require_close([it], [source], 0.0), "bytes_moved": weights})
+    def verify(copy: Tensor) -> dict[str, Any]:
+        if not torch.equal(copy, source):
+            raise Disagreement("the copy differs")
+        return {"bytes_moved": weights}
+
+    return Rival("other", lambda: copies, verify)
 
 
 def rivals(task: Task, device: torch.device) -> dict[str, Rival]:

@@ -36,11 +36,13 @@ def fsdp_on_cpus():
 @contextmanager
 def one_process_group():
     """The first example to run makes it, in its own way."""
-    join = dist.init_process_group
+    join, barrier = dist.init_process_group, dist.barrier
     with mock.patch.multiple(
         dist,
         init_process_group=lambda *args, **kwargs: dist.is_initialized() or join(*args, **kwargs),
         destroy_process_group=lambda *_: dist.barrier(),
+        # accelerate names a GPU for each process, though over gloo they may share one.
+        barrier=lambda *args, **kwargs: barrier(*args, **{} if dist.get_backend() == "gloo" else kwargs),
     ):
         yield
     dist.destroy_process_group()

@@ -48,6 +48,48 @@ def test_a_subclass_with_its_own_loss_keeps_its_logits(tmp_path):
     assert taken(trainer, "loss") == 0
 
 
+class WithZLoss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, labels):
+        return z_loss(None, None, self.model(input_ids, attention_mask, labels=labels))
+
+
+def z_loss(module, arguments, outputs):
+    return {"loss": outputs.loss + outputs.logits[:, 0].logsumexp(-1).square().mean()}
+
+
+@pytest.mark.parametrize("reader", ["wrapper", "hook", "CPT"])
+def test_code_around_the_model_keeps_its_logits(reader, tmp_path):
+    losses = []
+    for is_patched in (False, True):
+        trainer = trainer_of(tmp_path)
+        model = trainer.model
+        if reader == "wrapper":
+            model = WithZLoss(model)
+        elif reader == "hook":
+            model.register_forward_hook(z_loss)
+        else:
+            peft = pytest.importorskip("peft")
+            prompt = {"cpt_token_ids": [3, 4, 5], "cpt_mask": [1, 1, 1], "cpt_tokens_type_mask": [1, 2, 4]}
+            model = peft.get_peft_model(model, peft.CPTConfig(task_type="CAUSAL_LM", **prompt))
+        trainer = transformers.Trainer(model, trainer.args, train_dataset=trainer.train_dataset)
+        if is_patched:
+            attune.patch(trainer)
+        losses.append(trainer.train().training_loss)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_lora_needs_no_logits_either(tmp_path):
+    peft, plain = pytest.importorskip("peft"), trainer_of(tmp_path)
+    model = peft.get_peft_model(plain.model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    attune.patch(trainer := transformers.Trainer(model, plain.args, train_dataset=plain.train_dataset))
+    trainer.train()
+    assert taken(trainer, "loss") == 2
+
+
 def test_the_users_switch_wins_and_a_new_model_is_patched_too(tmp_path):
     attune.patch(trainer := trainer_of(tmp_path, model_init=lambda: tiny_model("llama")), fuse_loss=False)
     first = trainer.model

@@ -252,3 +252,21 @@ def test_a_pickle_stays_patched_and_unpatch_restores(device):
     assert_same_step(loaded, stock, batch, PACKED)
     attune.unpatch(patched)
     assert torch.equal(patched(**batch).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize("way", ["mode", "reset", "removed"])
+def test_layers_that_lose_their_forward_get_it_back_or_keep_their_padding(way, device):
+    """Picking Hub kernels clears it, and transformers does that on each change of mode."""
+    stock, patched = pair(QWEN, device)
+    if way == "removed":
+        del patched.model.layers[0].linear_attn.forward
+    else:
+        pytest.importorskip("kernels")
+        if device.type != "cpu" or not hasattr(patched, "reset_kernels"):
+            pytest.skip("it would fetch kernels, or this transformers cannot reset them")
+        patched.set_use_kernels(True)
+        patched.eval().train() if way == "mode" else patched.reset_kernels()
+    batch = labelled(stock, "right") | {"use_cache": False}
+    ours, theirs = (it(**batch).loss for it in (patched, stock))
+    assert relative_error(gradients(patched, ours), gradients(stock, theirs)) < 1e-4
+    assert taken(patched, "padding") == (way != "removed")

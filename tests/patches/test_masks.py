@@ -1,3 +1,4 @@
+import copy
 import itertools
 import operator
 
@@ -6,10 +7,12 @@ import torch
 import transformers
 from transformers import masking_utils as masks
 
+from optimum import attune
 from optimum.attune.backends import devices
 from optimum.attune.patches.attention.mask_builder import build_mask
 from optimum.attune.runtime.mask import Mask
 from optimum.attune.runtime.mask_rule import read_rule
+from tests.sweep.models import build
 
 DOCUMENTS = torch.tensor([[0, 0, 0, 1, 2, 2], [0, 0, 0, 0, 0, 1]])
 CAUSAL = masks.causal_mask_function
@@ -129,3 +132,23 @@ def test_moving_to_another_device_keeps_the_structure():
     moved = build_mask(1, 3, 3, attention_mask=torch.tensor([[False, True, True]])).to("meta", non_blocking=True)
     assert moved.causal
     assert moved.key_mask.is_meta
+
+
+@pytest.mark.parametrize("family", ["bart", "t5", "bert"])
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_mask_that_hides_nothing_may_be_longer_than_the_keys(family, length):
+    stock = build(family).eval()
+    attune.patch(patched := copy.deepcopy(stock))
+    ids, mask = torch.arange(3, 3 + 2 * length).view(2, length), torch.ones(2, length + 1, dtype=torch.long)
+    stacks = [it.get_encoder() if it.config.is_encoder_decoder else it.base_model for it in (patched, stock)]
+    torch.testing.assert_close(*(it(ids, attention_mask=mask)[0] for it in stacks), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("negative", [None, torch.tensor([[5, 6, 7], [8, 9, 10]])])
+def test_guidance_of_an_encoder_decoder(negative):
+    stock = build("bart").eval()
+    attune.patch(patched := copy.deepcopy(stock))
+    options = {"guidance_scale": 1.5, "negative_prompt_ids": negative, "max_new_tokens": 7, "forced_eos_token_id": None}
+    options |= {"eos_token_id": None, "return_dict_in_generate": True, "output_scores": True}
+    scores = [it.generate(torch.arange(3, 13).view(2, 5), **options).scores for it in (patched, stock)]
+    torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-4)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..backends import devices
-from ..patches.foreign import home
+from ..patches.foreign import PASSIVE, has_hooks, home, is_library_code
 from ..patches.loss.forward import LOSS_ONLY
 from ..patches.padding.reasons import ANY_SIZE
 from ..patches.patcher import Patcher
@@ -49,7 +49,8 @@ def defaults_for(target: Any, root: nn.Module) -> dict[nn.Module, Options]:
     if type(target).__module__.startswith("transformers.pipelines.") and type(target).__name__.startswith(_PIPELINES):
         defaults[target.model] = Options(skip_padding=True)
     if _is_trainer(target):
-        defaults[target.model] = Options(fuse_loss=_reads_only_the_loss(target) or None, fast_sampling=True)
+        needs_no_logits = _reads_only_the_loss(target) and all(map(_passes_outputs_on, target.model.modules()))
+        defaults[target.model] = Options(fuse_loss=needs_no_logits or None, fast_sampling=True)
     return defaults
 
 
@@ -83,6 +84,14 @@ def _reads_only_the_loss(trainer: Any) -> bool:
         for name in ("compute_loss", "training_step")
     )
     return is_stock and trainer.compute_loss_func is None and trainer.label_smoother is None
+
+
+def _passes_outputs_on(module: nn.Module) -> bool:
+    """Code around a language model may read its logits too, as a wrapper, a hook or PEFT's CPT does."""
+    if not _is_model(module):
+        return True
+    learns_prompt = getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False)
+    return is_library_code(type(module).forward) and not has_hooks(module, PASSIVE) and not learns_prompt
 
 
 def serve_trainer(trainer: Any, patch_again: Callable[[Any], object], patcher: Patcher) -> None:

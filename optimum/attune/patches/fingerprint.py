@@ -19,11 +19,13 @@ from .layers.projection import dequantiser
 from .snapshot import remembered
 
 # Code that does the same in every call. Any other may count, log or branch, so it has to run each time.
-_REPLAYABLE = (
+_REPLAYABLE_HOOKS = (
     *("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils"),
-    *("peft.tuners.lora.", "peft.utils.other", "bitsandbytes.nn.", "optimum.attune.", *COLLECTING),
+    *("bitsandbytes.nn.", "optimum.attune.", *COLLECTING),
     "transformers.modeling_utils",  # the hook that gradient checkpointing puts on the embeddings
 )
+# PEFT's hooks are not among them: they hand each row an adapter or an offset of its own.
+_REPLAYABLE = (*_REPLAYABLE_HOOKS, "peft.tuners.lora.", "peft.utils.other")
 _layout = operator.attrgetter("device", "dtype", "shape")
 
 
@@ -48,7 +50,7 @@ def fingerprint(model: nn.Module, device: torch.device, places: Places | str | N
         return places
     found: list[object] = [places.token, device, graphs.settings(device), requested_name(), *all_backends().values()]
     for table in places.tables:
-        if has_hooks(table, _REPLAYABLE):
+        if has_hooks(table, _REPLAYABLE_HOOKS):
             return f"{type(table).__name__} has a hook or a replaced forward"
         found += (type(table), *(it for it in vars(table).values() if isinstance(it, (int, float))))
     tensors: list[Any] = [(vars(model)[kind] if kind else vars(model)).get(name) for kind, name in places.own]
@@ -82,7 +84,7 @@ def places_of(model: Any, outside: Container[nn.Module] = ()) -> Places | str:
     modules = [it for it in model.modules() if it not in outside]
     places = Places(object(), [it for it in _tables(model) if it not in outside], [], [], [])
     for module in modules:
-        if module is not model and module not in places.tables and has_hooks(module, _REPLAYABLE):
+        if module is not model and module not in places.tables and has_hooks(module, _REPLAYABLE_HOOKS):
             return f"{type(module).__name__} has a hook or a replaced forward"
         if name := foreign_function(module):
             return f"{type(module).__name__}.{name} must run in every call"

@@ -1,7 +1,7 @@
 """Tries a module on small float32 inputs and stand-in weights, so that sharded and meta models can be tried too."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ TOLERANCE = 2e-5
 _CONDITIONS = ((1.0, True), (1e-3, False), (1e3, True), (1e3, False))
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _NO_SETTING = _BOOKKEEPING | devices.IDLE_ATTRIBUTES | {STATE, "layer_idx", "training"}
+_CONTAINERS = (list, dict, set)
 _MOST_RESULTS = 4096
 _results: dict[Hashable, Any] = {}
 
@@ -123,6 +124,7 @@ def stand_in(module: nn.Module, children: dict[str, Any] | None = None, shapes: 
     fields = {name: it for name, it in vars(module).items() if name not in _BOOKKEEPING and not is_ours(it)}
     for name in ("forward", _compat.HOOKED_FORWARD, _compat.COMPILED_CALL, "gradient_checkpointing", STATE):
         fields.pop(name, None)
+    fields |= {name: it.copy() for name, it in fields.items() if type(it) in _CONTAINERS}  # A trial may edit them.
     vars(twin).update(fields, **({"layer_idx": _Opaque()} if "layer_idx" in fields else {}))
     tensors = {**module._parameters, **module._buffers, **{n: it for n, it in fields.items() if isinstance(it, Tensor)}}
     for seed, (name, tensor) in enumerate(tensors.items()):
@@ -139,7 +141,7 @@ def stand_in(module: nn.Module, children: dict[str, Any] | None = None, shapes: 
 def agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], twin: nn.Module, *inputs: Tensor) -> bool:
     """Whether two functions of `twin` give the same results and gradients at each scale, and leave it as it is."""
     before = fields_of(twin)
-    weights = [it for it in before.values() if isinstance(it, Tensor)]
+    weights = [it for it in vars(twin).values() if isinstance(it, Tensor)]
     for scale, twin.training in _CONDITIONS:
         leaves = [(x * scale).requires_grad_() for x in inputs]
         expected, found = (_with_gradients(it, leaves, weights) for it in (stock, ours))
@@ -148,14 +150,20 @@ def agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], twin: nn.Mo
     return is_unchanged(twin, before)
 
 
-def fields_of(twin: nn.Module) -> dict[str, Any]:
-    return {name: it for name, it in vars(twin).items() if name != "training" and name not in devices.IDLE_ATTRIBUTES}
+def fields_of(twin: nn.Module) -> dict[str, tuple[Any, ...]]:
+    """Each attribute, followed by what it holds."""
+    fields = {name: it for name, it in vars(twin).items() if name != "training" and name not in devices.IDLE_ATTRIBUTES}
+    return {name: (it, *_contents(it)) for name, it in fields.items()}
 
 
-def is_unchanged(twin: nn.Module, before: dict[str, Any]) -> bool:
+def _contents(value: Any) -> Iterable[Any]:
+    return (*value, *value.values()) if type(value) is dict else value if type(value) in _CONTAINERS else ()
+
+
+def is_unchanged(twin: nn.Module, before: dict[str, tuple[Any, ...]]) -> bool:
     """`before` is from `fields_of`."""
-    after = fields_of(twin)
-    return after.keys() == before.keys() and all(after[name] is it for name, it in before.items())
+    first, second = ({name: list(map(id, it)) for name, it in fields.items()} for fields in (before, fields_of(twin)))
+    return first == second
 
 
 def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:

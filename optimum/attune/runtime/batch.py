@@ -28,6 +28,7 @@ class Batch:
     # For each kept token, the kept token that is computed in its place, and for how many that is another.
     sources: np.ndarray | None = None
     repeats = 0
+    row_size: int | None = None  # with its riders, where that must follow from the batch alone
     packs_anyway = False  # however little it saves
     # Where a document begins after another in the same row, as indices into the rows laid end to end.
     starts = np.empty(0, np.int64)

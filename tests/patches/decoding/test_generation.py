@@ -384,3 +384,17 @@ def test_a_conversation_in_chunks_replays_each_new_token_and_no_other(repeats_th
     # transformers 5.17 feeds a repeated past again. The cache then outgrows the mask, and nothing is replayed.
     calls = 1 if results[0][CACHE].get_seq_length() >= mask.shape[1] + NEW else 2  # The second has padding inside.
     assert (counts.captures, counts.replays) == (calls, calls * (NEW - 2))
+
+
+@pytest.mark.parametrize("activated", [False, True])
+def test_equal_prompts_with_an_adapter_or_an_offset_for_each_row(activated, device, counts):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", init_lora_weights=False, alora_invocation_tokens=[7] if activated else None
+    )
+    ordinary = peft.get_peft_model(build("llama").to(device), config).eval()
+    attune.patch(replayed := copy.deepcopy(ordinary))
+    ids = torch.arange(3, 12, device=device).repeat(3, 1)
+    options = {} if activated else {"adapter_names": ["default", "__base__", "default"]}
+    assert_generates_alike(ordinary, replayed, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, **options)
+    assert counts.captures == 0

@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum import attune
+from optimum.attune.patches import probe
 from tests.patches.layers.test_nodes import chains_in, short_batch
 from tests.patches.tiny import loss_of, relative_error, tiny_model
 
@@ -165,3 +166,16 @@ def test_a_quantised_base(bits, device, tmp_path):
     assert "LoRA" in str(report)
     out = assert_same(*models, limit=1e-4 if bits == 4 else 2e-2)  # With 8 bits the activations are rounded too.
     assert (chains_in(out) == 2) == (bits == 4)
+
+
+def test_a_trial_leaves_the_unmerging_to_the_real_layers(device, monkeypatch):
+    """PEFT unmerges a disabled adapter in the next call, and notes that in a list."""
+    monkeypatch.setattr(probe, "_results", {})
+    stock, patched = pair(device)
+    logits = []
+    for model in (stock, patched):
+        model.merge_adapter()
+        with model.disable_adapter():
+            logits.append(model(**short_batch(model)).logits)
+    assert relative_error(*logits) < 1e-4
+    torch.testing.assert_close(patched.state_dict(), stock.state_dict())

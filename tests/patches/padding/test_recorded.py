@@ -272,6 +272,20 @@ def test_dropout_is_drawn_anew_and_backward_uses_the_same(checkpoints, device):
     assert path(model).taken == 4
 
 
+def test_dropout_does_not_depend_on_earlier_calls(device):
+    """As in a resumed run. On a CPU, attention's masks also follow the riders' bounds."""
+    rates = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.2 * (device.type == "cuda")}
+    fresh, used = (pair("bert", device, **rates)[1] for _ in range(2))
+    for seed in range(EARLY + 1):
+        used(**batch(used, seed, rows=9)).loss.backward()
+    found = []
+    for model in (fresh, used):
+        torch.manual_seed(5)
+        found.append(torch.cat([gradients(model, model(**batch(model, it, rows=6)).loss) for it in range(EARLY)]))
+    assert relative_error(*found) < 1e-4
+    assert (path(fresh).taken, path(used).taken) == (0, EARLY + 1)
+
+
 def test_autocast_follows_the_weights(device):
     _, model = pair("llama", device)
     attune.patch(ordinary := copy.deepcopy(model), graph_layers=False, skip_padding=True)

@@ -165,6 +165,9 @@ def _attend(
         bias = _add(bias, _selected(indices, k_len), q.dtype)
 
     causal, window, key_mask, cu_seqlens, shared = False, None, None, None, None
+    # transformers drops a mask that hides nothing, so its length need not fit the keys. Guidance relies on that.
+    if isinstance(mask, Mask) and mask.shape[3] not in (1, k_len) and not mask.as_tensor().any():
+        mask = None
     if isinstance(mask, Mask):
         if bias is not None and mask.ring is not None and not mask.ring.keeps_columns:
             raise ValueError("a bias goes by the keys' columns, and these keys lie in other slots")

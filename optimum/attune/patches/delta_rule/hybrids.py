@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..methods import is_ours, slot_of
 from ..snapshot import remembered
 from ..state import STATE, state_of
 from .forward import PLAN, watched_parts
@@ -25,6 +26,8 @@ def unpatched_reason(base: nn.Module) -> str | None:
         state, plan = state_of(layer), plan_or_reason(layer)
         if isinstance(plan, str) or state is None or PLAN not in state.settings:
             return f"{type(layer).__name__} runs its own code: {plan if isinstance(plan, str) else 'it is not patched'}"
+        if not is_ours(vars(layer).get(slot_of(layer, "forward"))):
+            return f"{type(layer).__name__} runs its own code: its forward was changed after patching"
     return None
 
 

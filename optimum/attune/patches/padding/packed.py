@@ -34,7 +34,9 @@ def run_packed(
     distinct[kept[firsts]] = True
     bounds = np.unique(np.searchsorted(kept, batch.bounds()))
     size, whole, sequences = (
-        recorder.sizes(len(firsts), len(kept), len(bounds) - 1) if recorder else (None, 0, len(bounds))
+        recorder.sizes(len(firsts), len(kept), len(bounds) - 1, batch.row_size)
+        if recorder
+        else (batch.row_size, 0, len(bounds))
     )
     index, count = with_riders(distinct, device, int(numbers.argmax()) if needs_last else None, size)
     riders = np.arange(len(index) - count)

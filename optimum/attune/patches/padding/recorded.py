@@ -32,6 +32,7 @@ STACKS = "stacks"
 _MEETS_PACKED_ROWS = "meets packed rows"
 # A layer's weights times the tokens, up to which an H100 is quicker than Python. Adapters add much Python, and no work.
 MOST_WORK, MOST_ADAPTED_WORK = 2**37, 2**40
+_HELD_GAIN = 4  # on those limits, once a recording exists
 FINE_WORK = 2**35  # From here the device takes as long as the host, so riders cost time.
 _COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
@@ -46,15 +47,37 @@ def recorder_for(
         if "graphs" in state.counters.awaited:
             state.counters.missed("graphs", "its device or stream replays no graph")
         return None
-    found = reason or call_reason(base, inputs, batch) or _variant(base, state, tokens, batch, condition)
-    # Attention compiles for each layout, so a model in training keeps to the packed one once it is bound to meet that.
-    if base.training and (found is Variant.NEW or not batch.real.all()):
+    facts = None if (reason := reason or call_reason(base, inputs, batch)) else facts_of(base, batch)
+    found = reason or _variant(base, state, tokens, batch, condition)
+    is_padded = not batch.real.all()
+    if base.training and (found is Variant.NEW or is_padded):
         state.caches[_MEETS_PACKED_ROWS] = True
-    batch.packs_anyway = not isinstance(found, str) or (base.training and _MEETS_PACKED_ROWS in state.caches)
+    if base.training and facts is not None and facts.is_random:
+        # Dropout's masks follow the row's layout, which must not follow earlier calls: a resumed run has had none.
+        work = _work(facts, batch)
+        if work <= _HELD_GAIN * facts.most_work or state.options.graph_layers:
+            batch.row_size = _row_size(int(batch.kept.sum()), _fineness(work))
+        batch.packs_anyway = is_padded or batch.row_size is not None
+    else:
+        # Attention compiles for each layout, so training keeps to the packed one once it is bound to meet that.
+        batch.packs_anyway = not isinstance(found, str) or (base.training and _MEETS_PACKED_ROWS in state.caches)
     if isinstance(found, str):
         (state.counters.skipped if found is Variant.NEW else state.counters.missed)("graphs", found)
         return None
     return Recorder(state, *found)
+
+
+def _work(facts: "Facts", batch: Batch) -> int:
+    return facts.weights * (int(batch.kept.sum()) - batch.repeats)
+
+
+def _fineness(work: int) -> int:
+    """How many sizes of row there are for each doubling."""
+    return 16 if work > FINE_WORK else 4
+
+
+def _row_size(tokens: int, fineness: int) -> int:
+    return graphs.rounded(max(tokens + 1, 64), fineness)
 
 
 def call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
@@ -78,16 +101,16 @@ def call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
 def _variant(
     base: Any, state: State, tokens: Tensor, batch: Batch, condition: "Condition | str | None"
 ) -> tuple[Variant, list[Any], int] | str:
-    """The model's recordings, its trained parameters, and how many sizes of row there are for each doubling."""
+    """The model's recordings, its trained parameters, and the fineness of its rows' sizes."""
     facts = facts_of(base, batch)
-    work = facts.weights * (int(batch.kept.sum()) - batch.repeats)
+    work = _work(facts, batch)
     # Memory that is held for recordings serves larger batches too, since the ordinary path would need as much again.
-    limit = (MOST_ADAPTED_WORK if facts.is_adapted else MOST_WORK) * (1 if condition is None else 4)
+    limit = facts.most_work * (1 if condition is None else _HELD_GAIN)
     if work > limit and not state.options.graph_layers:
         return "the device has enough work to hide the host's"
     if isinstance(variant := variant_for(state, condition or condition_of(base, tokens.device, facts)), str):
         return variant
-    return variant, variant.facts["trained"], 16 if work > FINE_WORK else 4
+    return variant, variant.facts["trained"], _fineness(work)
 
 
 class Condition(NamedTuple):
@@ -132,6 +155,10 @@ class Facts(NamedTuple):
     is_adapted: bool
     is_random: bool
 
+    @property
+    def most_work(self) -> int:
+        return MOST_ADAPTED_WORK if self.is_adapted else MOST_WORK
+
 
 def facts_of(base: Any, batch: Batch, with_embedding: bool = False) -> Facts:
     """They hold until the model is edited. Most families' tokens are looked up before the row is packed."""
@@ -163,14 +190,16 @@ class Recorder:
     def __init__(self, state: State, variant: Variant, places: list[Any], fineness: int) -> None:
         self._state, self._variant, self._places, self._fineness = state, variant, places, fineness
 
-    def sizes(self, distinct: int, whole: int, sequences: int) -> Sizes:
+    def sizes(self, distinct: int, whole: int, sequences: int, exactly: int | None) -> Sizes:
         """Each rounded up so that it recurs. There is at least one rider, and sequences enough to keep theirs short."""
-        tokens = graphs.rounded(max(distinct + 1, 64), self._fineness)
+        self._count, repeats, sequences = distinct, whole - distinct, graphs.rounded(max(sequences, 16), 1) + 16
+        if exactly is not None:
+            return Sizes(exactly, exactly, sequences)
+        tokens = _row_size(distinct, self._fineness)
         if self._fineness > 4 and all(it.tokens < tokens for it in self._variant.lanes):
             tokens = graphs.rounded(tokens * 21 // 20, self._fineness)  # A larger row drops a lane's recordings.
-        self._count, repeats = distinct, whole - distinct
         whole = tokens * graphs.rounded(2 + -(-2 * repeats // tokens), 2) // 2
-        return self._variant.sizes_for(Sizes(tokens, whole, graphs.rounded(max(sequences, 16), 1) + 16), repeats)
+        return self._variant.sizes_for(Sizes(tokens, whole, sequences), repeats)
 
     def __call__(self, forward: Wrapper, base: Any, inputs: dict[str, Any], cache_name: str, cache: Any) -> Any:
         """As `forward(base, **inputs)`, whose mask is a `Batch` and whose cache is an `UnpackingCache` or None."""

@@ -13,7 +13,6 @@ from ...families import family_of
 from ..generation import wrap_generate
 from ..padding.reasons import model_reason
 from ..patcher import Patcher
-from . import hub_kernels
 from .buckets import in_buckets
 from .generation import generate
 from .graph_ends import between_graph_ends
@@ -28,8 +27,6 @@ def keep_shapes_static(patcher: Patcher) -> None:
             covered.update(model.modules())
             patcher.wrap(model, between_graph_ends, outermost=True)
             _bucket_training(patcher, model)
-        if hasattr(model, hub_kernels.METHOD) and patcher.can_wrap(model, hub_kernels.METHOD):
-            patcher.wrap(model, hub_kernels.where_there_are_kernels, hub_kernels.METHOD)
         if isinstance(model, GenerationMixin):
             reason = unsupported_reason(model) or wrap_generate(patcher, model, generate)
             patcher.report("shapes", model, reason is None, reason or "on hpu, generates in bucketed, static shapes")
