@@ -270,3 +270,9 @@ def test_layers_that_lose_their_forward_get_it_back_or_keep_their_padding(way, d
     ours, theirs = (it(**batch).loss for it in (patched, stock))
     assert relative_error(gradients(patched, ours), gradients(stock, theirs)) < 1e-4
     assert taken(patched, "padding") == (way != "removed")
+
+
+def test_the_report_says_that_a_hybrid_skips_padding():
+    report = attune.patch(copy.deepcopy(_stock(QWEN)))
+    assert [it.applied for it in report.entries if it.patch == "padding"] == [True]
+    assert "its own code" not in str(report)

@@ -26,16 +26,20 @@ def unpatched_reason(base: nn.Module) -> str | None:
         state, plan = state_of(layer), plan_or_reason(layer)
         if isinstance(plan, str) or state is None or PLAN not in state.settings:
             return f"{type(layer).__name__} runs its own code: {plan if isinstance(plan, str) else 'it is not patched'}"
-        if not is_ours(vars(layer).get(slot_of(layer, "forward"))):
-            return f"{type(layer).__name__} runs its own code: its forward was changed after patching"
     return None
 
 
 def sequences_reason(base: nn.Module) -> str | None:
-    """`unpatched_reason`, quickly."""
+    """`unpatched_reason` for a call, quickly."""
     if torch.compiler.is_compiling():
         return getattr(base, STATE).settings.get(REASON, "it is not patched")
-    return remembered(base, unpatched_reason, _parts)
+    return remembered(base, _reason_now, _parts)
+
+
+def _reason_now(base: nn.Module) -> str | None:
+    changed = next((it for it in delta_layers(base) if not is_ours(vars(it).get(slot_of(it, "forward")))), None)
+    reason = None if changed is None else f"{type(changed).__name__} runs its own code: its forward was changed"
+    return unpatched_reason(base) or reason
 
 
 def _parts(base: nn.Module) -> list[nn.Module]:
