@@ -1,5 +1,6 @@
 """What one model call knows about its tokens: which are real, where documents begin, and who reads the result."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,8 +70,8 @@ def read_together(tensors: Sequence[Tensor | None]) -> list[Any]:
     given = [x for x in tensors if x is not None]
     if len(given) > 1 and not all(map(devices.reads_are_free, given)):
         flat = torch.cat([x.to(given[0].device).flatten() for x in given]).numpy(force=True)
-        parts = np.split(flat, np.cumsum([x.numel() for x in given[:-1]]))
-        arrays = (part.reshape(x.shape) for part, x in zip(parts, given, strict=True))
+        ends = itertools.accumulate(x.numel() for x in given)
+        arrays = (flat[end - x.numel() : end].reshape(x.shape) for end, x in zip(ends, given, strict=True))
     else:
         arrays = (x.numpy(force=True) for x in given)
     return [None if x is None else next(arrays) for x in tensors]

@@ -23,7 +23,8 @@ class _Pass(NamedTuple):
 
 def sides_of(padding: np.ndarray, real: np.ndarray) -> dict[str, np.ndarray]:
     """A loss may ignore trailing padding and still score the first token from the padding before it."""
-    precedes = real[:, ::-1].cumsum(1)[:, ::-1] > 0
+    ends = (real.shape[1] - real[:, ::-1].argmax(1)) * real.any(1)
+    precedes = np.arange(real.shape[1]) < ends[:, None]
     sides = {"before": padding & precedes, "after": padding & ~precedes}
     return {name: places for name, places in sides.items() if places.any()}
 
@@ -73,12 +74,12 @@ class Evidence:
         """`values` are those of each pass's `largest`."""
         for (sides, was_skipped, counts, _), bits in zip(passes, values, strict=True):
             largest = bits.astype(np.int32).view(np.float32)
-            others = largest[~functools.reduce(np.logical_or, sides.values())]
-            if not np.isfinite(others).all():
+            padding, is_reached = functools.reduce(np.logical_or, sides.values()), largest > 0
+            if not (np.isfinite(largest) | padding).all():
                 continue  # An overflow, as a loss scaler provokes, spreads everywhere.
-            read = {side for side, places in sides.items() if np.nan_to_num(largest[places]).any()}
+            read = {side for side, places in sides.items() if (is_reached & places).any()}
             self._read |= read
-            self._clean.update(sides.keys() - read if counts and others.any() else ())
+            self._clean.update(sides.keys() - read if counts and (is_reached & ~padding).any() else ())
             if read and (was_skipped or not self.trusts_head) and not self.has_failed:
                 self.has_failed = True
                 warnings.warn(

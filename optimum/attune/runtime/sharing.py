@@ -8,6 +8,14 @@ import torch
 from torch import Tensor
 
 
+def may_repeat(ids: np.ndarray, bounds: np.ndarray, least: int) -> bool:
+    """False if fewer than `least` tokens can be in shared prefixes, as one token of each sequence shows."""
+    # Some two sequences would have this many tokens in common, and so the last of them.
+    common = -(-least // max(1, len(bounds) - 2))
+    lasts = ids[bounds[:-1][np.diff(bounds) >= common] + common - 1].tolist()
+    return len(set(lasts)) < len(lasts)
+
+
 def first_occurrences(tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """For each of `tokens` [M, traits], the one that stands for all that are alike and follow the same tokens.
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from optimum import attune
-from optimum.attune.runtime.sharing import first_occurrences
+from optimum.attune.runtime.sharing import first_occurrences, may_repeat
 from tests.patches.padding.cases import assert_same_step, pair
 from tests.patches.spies import host_reads_and_copies
 from tests.patches.tiny import relative_error
@@ -133,3 +133,16 @@ def test_each_distinct_prefix_has_exactly_one_source(rows):
     assert [prefixes[it] for it in sources] == prefixes
     assert len(set(sources)) == len(set(prefixes))
     assert (sources[sources] == sources).all()
+
+
+@hypothesis.settings(derandomize=True, database=None, max_examples=200)
+@hypothesis.given(st.lists(st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), min_size=1, max_size=4))
+def test_the_quick_look_misses_no_sharing(rows):
+    repeats = sum(map(len, rows)) - len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    ids, bounds = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+    assert [may_repeat(ids, bounds, least) for least in range(1, repeats + 1)] == [True] * repeats
+
+
+def test_the_quick_look_rules_out_rows_that_share_only_their_first_token():
+    ids, bounds = np.array([1, 5, 6, 1, 7, 6, 1, 8]), np.array([0, 3, 6, 8])
+    assert [may_repeat(ids, bounds, least) for least in (2, 3)] == [True, False]

@@ -41,8 +41,8 @@ def run_packed(
     index, count = with_riders(distinct, device, int(numbers.argmax()) if needs_last else None, size)
     riders = np.arange(len(index) - count)
     whole = whole or len(kept) + len(riders)
-    rider_bounds = np.linspace(len(kept), whole, sequences + 2 - len(bounds))[1:]  # They are sequences apart.
-    bounds = np.append(bounds, rider_bounds if recorder or len(riders) else []).astype(np.int32)
+    if recorder or len(riders):  # They are sequences apart.
+        bounds = np.append(bounds, np.linspace(len(kept), whole, sequences + 2 - len(bounds))[1:]).astype(np.int32)
     is_key = np.append(batch.real.ravel()[kept], np.ones(whole - len(kept), bool))
     table = on_device(np.stack([index, numbers[index]]).astype(np.int64), device)
     packing = Packing(table[0], rows, length, count)

@@ -1,5 +1,6 @@
 """Whether a call may compute a prefix that its rows share only once, and which tokens those are."""
 
+import math
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from ...families import family_of
 from ...families.heads import is_causal
 from ...runtime.batch import Batch
-from ...runtime.sharing import first_occurrences
+from ...runtime.sharing import first_occurrences, may_repeat
 from ..calls import has_axes, passed_cache
 from ..foreign import is_library_code
 from ..state import State
@@ -46,15 +47,17 @@ def may_share(base: Any, state: State, inputs: dict[str, Any], batch: Batch, fou
 
 
 def find_prefixes(base: Any, state: State, batch: Batch) -> None:
+    """The device is idle meanwhile."""
     index = np.flatnonzero(batch.kept)
-    traits = batch.ids.ravel(), position_numbers(family_of(base), batch), batch.real.ravel()  # type: ignore[union-attr]
-    tokens = np.stack([it[index] for it in traits], 1).astype(np.int64)
-    sources = first_occurrences(tokens, np.unique(np.searchsorted(index, batch.bounds())))
-    repeats = np.count_nonzero(sources != np.arange(len(index)))
-    if repeats and repeats >= len(index) * _LEAST_SHARE:
-        batch.sources, batch.repeats = sources, int(repeats)
-    else:
-        state.counters.skipped("prefixes", "the rows share too few tokens")
+    ids, bounds = batch.ids.ravel()[index], np.unique(np.searchsorted(index, batch.bounds()))  # type: ignore[union-attr]
+    least = max(1, math.ceil(len(index) * _LEAST_SHARE))
+    if may_repeat(ids, bounds, least):
+        traits = ids, position_numbers(family_of(base), batch)[index], batch.real.ravel()[index]
+        sources = first_occurrences(np.stack(traits, 1).astype(np.int64), bounds)
+        if (repeats := int(np.count_nonzero(sources != np.arange(len(index))))) >= least:
+            batch.sources, batch.repeats = sources, repeats
+            return
+    state.counters.skipped("prefixes", "the rows share too few tokens")
 
 
 def is_random(base: Any) -> bool:
