@@ -1,6 +1,7 @@
 """What torchrun starts: many runs of the examples in one process group, since each process takes seconds to import."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -36,19 +37,20 @@ def fsdp_on_cpus():
 @contextmanager
 def one_process_group():
     """The first example to run makes it, in its own way."""
-    join, barrier = dist.init_process_group, dist.barrier
+    join = dist.init_process_group
     with mock.patch.multiple(
         dist,
         init_process_group=lambda *args, **kwargs: dist.is_initialized() or join(*args, **kwargs),
         destroy_process_group=lambda *_: dist.barrier(),
-        # accelerate names a GPU for each process, though over gloo they may share one.
-        barrier=lambda *args, **kwargs: barrier(*args, **{} if dist.get_backend() == "gloo" else kwargs),
     ):
         yield
     dist.destroy_process_group()
 
 
 def main(folder):
+    # accelerate gives DDP and barriers the local rank as a device's number, but the processes may share one GPU.
+    if gpus := torch.cuda.device_count():
+        os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
     results = {}
     with one_process_group():
         for name, job in json.loads((folder / "jobs.json").read_text()).items():

@@ -25,6 +25,11 @@ def reads_are_free(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def norms_step_by_step(tensor: torch.Tensor) -> bool:
+    """Whether `torch.rms_norm` rounds there as the operations that spell it out do. Elsewhere it is one kernel."""
+    return tensor.is_cpu and tensor.dtype is not torch.float64
+
+
 def host_bytes(tensor: torch.Tensor) -> bytes | None:
     """The memory of a contiguous tensor, if it lies on the host."""
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.is_cpu else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _compat
+from ...backends import devices
 from ...ops._fusing import fusing_backend
 from ...ops._layer_norm import layer_norm
 from ...ops._rms_norm import rms_norm
@@ -36,7 +37,7 @@ class NormPlan(NamedTuple):
     def plain(self, norm: Any, x: Tensor) -> Tensor:
         """Stock's bits. On one token the time goes to dispatching, so one call does the work of seven."""
         is_token = self.kind == "rms" and x.shape[1:2] == (1,) and not torch.is_grad_enabled()
-        if is_token and x.is_cpu and x.dtype is not torch.float64 and not _compat.is_any_autocast_enabled():
+        if is_token and devices.norms_step_by_step(x) and not _compat.is_any_autocast_enabled():
             return parameter(norm, "weight") * torch.rms_norm(x, x.shape[-1:], None, self.eps)
         return type(norm).forward(norm, x)
 
