@@ -80,12 +80,14 @@ def train(shape: Shape, is_patched: bool, seed: int = 42) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=HOST_BOUND, metavar="shape", help=f"of {', '.join(SHAPES)}")
-    runs = {}
-    for name in parser.parse_args().shapes:
+    shapes, hardware = parser.parse_args().shapes, torch.cuda.get_device_name()
+    stored = json.loads(FILE.read_text()) if FILE.exists() else {}
+    runs = stored["runs"] if stored.get("hardware") == hardware else {}
+    for name in shapes:
         runs[name] = {"patched": train(SHAPES[name], True), "stock": train(SHAPES[name], False)}
         if SHAPES[name].is_masked:
             runs[name]["stock, other dropout"] = train(SHAPES[name], False, seed=1)
-    FILE.write_text(json.dumps({"version": 1, "hardware": torch.cuda.get_device_name(), "runs": runs}) + "\n")
+    FILE.write_text(json.dumps({"version": 1, "hardware": hardware, "runs": runs}) + "\n")
 
 
 if __name__ == "__main__":
