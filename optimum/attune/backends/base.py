@@ -90,6 +90,7 @@ class Step(NamedTuple):
     | update | a result, and an update in any dtype | |
     | add, scale, dropout | two tensors, or one | the factor, the rate |
     | split, heads, swap, merge | one tensor, to or from [B, H, T, D] | the widths, D |
+    | call | a function with no weights and no chance in it, and the tensors that it takes | |
     """
 
     kind: str
@@ -101,13 +102,15 @@ class Step(NamedTuple):
 class Chain(NamedTuple):
     """A backend's `chain(chain, *inputs)` returns its outputs. An input among those is handed through.
 
-    `token_chain` does the same for one token of each row, without gradients.
+    `token_chain` does the same for one token of each row, without gradients. `recomputed_chain` keeps only its inputs,
+    and runs the steps again for their gradients. It alone has calls among them, and never dropout.
     """
 
     steps: tuple[Step, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     width: int  # of its widest norm
+    schedules: dict[Any, Any]  # room for what a backend works out about it
 
 
 class SharedMask:

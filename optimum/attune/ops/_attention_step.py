@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import get_deterministic_algorithms, is_any_autocast_enabled
+from .._compat import DisableAutocast, get_deterministic_algorithms, is_any_autocast_enabled
 from ..backends import registry
 from ..backends.base import SHORT_QUERY
 from ._attention import LARGE, ROUND_LENGTH
-from ._checks import FLOAT_DTYPES, is_transformed
+from ._checks import FLOAT_DTYPES, autocast_is_on, is_transformed
 from ._packing import checked_cu_seqlens
 
 # From query [B, H, Tq, D], key and value [B, Hkv, Tk, D] to a contiguous [B, Tq, H, D].
@@ -40,6 +40,7 @@ def attention_step(
     batch, heads, q_len, dim = query.shape
     k_batch, kv_heads, k_len, k_dim = shape = key.shape
     dtype, device = query.dtype, query.device
+    q_size, k_size = batch * heads * q_len * dim, batch * kv_heads * k_len * dim
     if not (
         type(scale) is float
         and type(dropout) is float
@@ -49,16 +50,19 @@ def attention_step(
         and (k_batch, k_dim, shape) == (batch, dim, value.shape)
         and k_len > 1
         and (q_len == k_len or (q_len == 1 and cu_seqlens is None))
-        and 0 < batch * kv_heads * k_len * dim < LARGE
+        and 0 < k_size < 2**31
         and 0 < batch * heads <= _MOST_ROWS
-        and batch * heads * q_len * dim < LARGE
+        and q_size < 2**31
         and heads % kv_heads == 0
         and dtype is key.dtype is value.dtype
         and dtype in FLOAT_DTYPES
         and device == key.device == value.device
     ):
         return None
-    if is_any_autocast_enabled() or get_deterministic_algorithms() or is_transformed():
+    autocasts, is_large = is_any_autocast_enabled(), q_size >= LARGE or k_size >= LARGE
+    if get_deterministic_algorithms() or is_transformed():
+        return None
+    if autocasts and (not autocast_is_on(device.type) or dtype is not torch.get_autocast_dtype(device.type)):
         return None
     if cu_seqlens is not None:
         checked_cu_seqlens(cu_seqlens, batch, q_len, device)
@@ -69,6 +73,7 @@ def attention_step(
         "unequal_lengths" if q_len == 1 else "",
         "short_query" if q_len <= SHORT_QUERY else "",
         "" if q_len % ROUND_LENGTH else "round_length",
+        "large" if is_large else "",
         "backward" if trains else "",
         "" if key_mask is None else "key_mask",
         "" if cu_seqlens is None else "cu_seqlens",
@@ -80,7 +85,7 @@ def attention_step(
     if chosen.shares_masks and q_len > 1:
         return None
     planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
-    is_plainest = cu_seqlens is None and not window and not dropout
+    is_plainest = cu_seqlens is None and not (window or dropout or is_large or autocasts)
     step = None if planned is None or not is_plainest else planned(query, key, causal, scale, key_mask, trains)
     return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens, window, dropout)
 
@@ -89,7 +94,9 @@ def _run(
     chosen: Any, causal: bool, scale: float, key_mask: Tensor | None, cu_seqlens: Tensor | None,
     window: int | None, dropout: float, query: Tensor, key: Tensor, value: Tensor,
 ) -> Tensor:  # fmt: skip
-    return chosen.attention(
-        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), causal=causal, scale=scale,
-        key_mask=key_mask, cu_seqlens=cu_seqlens, window=window, softcap=None, sinks=None, bias=None, dropout=dropout,
-    ).contiguous()  # fmt: skip
+    with DisableAutocast():
+        return chosen.attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), causal=causal, scale=scale,
+            key_mask=key_mask, cu_seqlens=cu_seqlens, window=window, softcap=None, sinks=None, bias=None,
+            dropout=dropout,
+        ).contiguous()  # fmt: skip

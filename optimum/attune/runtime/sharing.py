@@ -46,10 +46,10 @@ class Sharing(NamedTuple):
 
     def spread_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """`spread` for attention's inputs, `[1, H, N, D]`."""
-        return _SpreadHeads.apply(self, query, key, value)
+        return _spread_heads(self, query, key, value)
 
     def distinct(self, x: Tensor) -> Tensor:
-        return _Distinct.apply(x, self.firsts)
+        return _distinct(x, self.firsts)
 
 
 def _summed(d_out: Tensor, sources: Tensor, tokens: int) -> Tensor:
@@ -96,3 +96,8 @@ class _Distinct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
         return d_out.new_zeros(ctx.shape).index_copy_(1, ctx.firsts, d_out), None
+
+
+# `Function.apply` without its Python half, which only serves transforms. Under those no batch is read.
+_spread_heads = super(torch.autograd.Function, _SpreadHeads).apply
+_distinct = super(torch.autograd.Function, _Distinct).apply

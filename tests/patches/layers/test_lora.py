@@ -95,7 +95,8 @@ def test_checkpointing_keeps_the_chains_and_repeats_no_more_products(reentrant, 
         with Products() as products:
             loss_of(out).backward()
         counts.append(products.count)
-    assert chains_in(assert_same(*models[::-1])) == (0 if reentrant else 2)  # That kind builds its graph in backward.
+    # The reentrant kind builds its graph in backward.
+    assert chains_in(assert_same(*models[::-1]), "_RecomputedChainBackward") == (not reentrant)
     assert 0 < counts[1] <= counts[0]
 
 

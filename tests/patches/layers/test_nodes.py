@@ -33,12 +33,12 @@ def short_batch(model, padding=None):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def chains_in(out):
+def chains_in(out, name="_ChainBackward"):
     """How many lie on the way to `out`. A plain layer has one on each side of its attention."""
     nodes = [out.grad_fn]
     for node in nodes:
         nodes += {it for it, _ in node.next_functions if it is not None and it not in nodes}
-    return sum(node.name() == "_ChainBackward" for node in nodes)
+    return sum(node.name() == name for node in nodes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -123,7 +123,8 @@ def _step(
     scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
-    call += scale, dropout, backend, trains, _compat.is_any_autocast_enabled()  # type: ignore[assignment]
+    autocast = _compat.is_any_autocast_enabled() and torch.get_autocast_dtype(query.device.type)
+    call += scale, dropout, backend, trains, autocast  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
     step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count

@@ -82,7 +82,9 @@ def emit_attention(
         cos, sin = builder.emit(_pair, [tables], results=2, comes_first=True)
         turn, step = functools.partial(_turned, plan.rotary), ("rotary", (), plan.rotary)
         heads[:2] = builder.emit(turn, [*heads[:2], cos, sin], step, results=2, label="rotary embedding")
-    out, weights = builder.emit(attend, [owner, *heads, mask, cache, *given.values()], results=2, is_pure=False)
+    is_function = not (builder.is_token or plan.learned or plan.options[training].get("dropout"))
+    inputs, variables = [owner, *heads, mask, cache, *given.values()], slice(1, 4) if is_function else None
+    out, weights = builder.emit(attend, inputs, results=2, is_pure=False, variables=variables)
     out = builder.emit(_merge, [out], ("merge", ()))
     for name in plan.outputs:
         out = child(name, out)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ... import _compat
 from ..._pickles import stored_as
@@ -18,6 +19,7 @@ from ..snapshot import remembered
 from ..state import STATE, Wrapper
 from .activation import activation_of
 from .attention import CACHE_NAMES
+from .checkpoints import Postponed, checkpointed_layers, is_default, postponing
 from .lowering import lower
 from .norm import NormPlan, plan_norm
 from .parts import Fusing, may_replace
@@ -76,11 +78,26 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         return forward(module, *args, **kwargs)
     if type(plan) is NormPlan:
         return plan.run(module, fusing, x)
-    if not checkpoints or not _compat.checkpoints_in_forward(type(module)):
-        return plan.run(module, fusing, arguments)
+    is_postponed = type(forward) is Postponed
+    if not checkpoints or not (is_postponed or _compat.checkpoints_in_forward(type(module))):
+        return forward(module, *args) if is_postponed else plan.run(module, fusing, arguments)
     # A recomputation would write into a cache a second time.
     others = [None if name in CACHE_NAMES else it for name, it in kwargs.items()]
-    return getattr(module, _compat.CHECKPOINT)(functools.partial(_run, plan, module, fusing, others), *args)
+    checkpoint = getattr(module, _compat.CHECKPOINT)
+    may_recompute = fusing and args and (is_postponed or is_default(checkpoint))
+    if may_recompute and (result := plan.run_recomputed(module, fusing, (*args, *others))) is not None:
+        return result
+    if is_postponed:
+        return forward(module, *args)
+    return checkpoint(functools.partial(_run, plan, module, fusing, others), *args)
+
+
+def fused_first(forward: Wrapper, base: Any) -> Wrapper:
+    """For a base model's `forward`, so that its layers' programs may take the place of their checkpoints."""
+    if is_compiling() or _compat.checkpoints_in_forward(GradientCheckpointingLayer) or not torch.is_grad_enabled():
+        return forward
+    layers = list(checkpointed_layers(base))
+    return functools.partial(postponing, fused_forward, layers, forward) if layers else forward
 
 
 def _run(program: Program, layer: Any, fusing: Fusing | None, others: list[Any], *args: Any) -> Any:

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...ops._chain import Chain, Step, chain_backend
+from ...runtime.mask import Mask
+from ..calls import CONSTANTS
 from .parts import Fusing, parameter
 
 
@@ -19,6 +21,8 @@ class Instruction(NamedTuple):
     step: Step | None = None  # The same for a chain, if it can be part of one. It also reads parameters.
     is_pure: bool = True  # Otherwise it runs even if nothing reads its outputs.
     label: str = ""  # what it fuses, for the report
+    # For one that is no step, has no weights and draws nothing: the inputs that its first result is differentiated by.
+    variables: slice | None = None
 
 
 class _Segment(NamedTuple):
@@ -29,6 +33,16 @@ class _Segment(NamedTuple):
     spent: tuple[int, ...]
 
 
+class _Whole(NamedTuple):
+    """A checkpointed program as one chain."""
+
+    chain: Chain
+    first: tuple[Instruction, ...]  # They come before it, and have no gradient.
+    values: tuple[int, ...]
+    parameters: tuple[tuple[nn.Module, str], ...]
+    calls: tuple[Instruction, ...]  # They give the chain's last inputs.
+
+
 class Program(NamedTuple):
     """It does not hold its own module, which is register 0. The call's arguments come next."""
 
@@ -36,6 +50,7 @@ class Program(NamedTuple):
     segments: tuple[_Segment, ...]
     result: int | tuple[int, ...]
     labels: frozenset[str]
+    whole: _Whole | None
 
     def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         values = [module, *arguments, *self.rest]
@@ -52,6 +67,36 @@ class Program(NamedTuple):
                     values[register] = None
         result = self.result
         return values[result] if isinstance(result, int) else tuple(values[it] for it in result)
+
+    def run_recomputed(self, module: nn.Module, fusing: Fusing, arguments: Sequence[Any]) -> Any:
+        """As `run` under a checkpoint, but as one node that keeps only its inputs. None if it cannot be."""
+        if self.whole is None or not fusing.chains:
+            return None
+        chain, first, registers, parameters, calls = self.whole
+        values = [module, *arguments, *self.rest]
+        for it in first:
+            values[it.outputs[0] : it.outputs[-1] + 1] = it.function(fusing, *[values[at] for at in it.inputs])
+        tensors = [values[it] for it in registers] + [parameter(*it) for it in parameters]
+        functions = [_bound(it, fusing, [values[at] for at in it.inputs]) for it in calls]
+        if None in functions or (backend := chain_backend(fusing.request, chain, tensors, "recomputed_chain")) is None:
+            return None
+        results = backend.recomputed_chain(chain, *tensors, *functions)
+        return results[0] if isinstance(self.result, int) else results
+
+
+def _bound(call: Instruction, fusing: Fusing, values: list[Any]) -> Callable[..., Tensor] | None:
+    """Its first result as a function of its variables. None if another input might need a gradient."""
+    span: Any = call.variables
+    before, after = values[: span.start], values[span.stop :]
+    if not all(map(_is_constant, after)):
+        return None
+    return lambda *variables: call.function(fusing, *before, *variables, *after)[0]
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) is Mask:
+        return value.bias is None and not value.may_be_edited()
+    return not value.requires_grad if type(value) is Tensor else isinstance(value, CONSTANTS)
 
 
 def _ran_as_node(segment: _Segment, values: list[Any], fusing: Fusing) -> bool:
@@ -95,12 +140,13 @@ class Builder:
     def emit(
         self, function: Callable[..., Any], inputs: Sequence[int], step: tuple[Any, ...] | None = None, *,
         results: int = 1, is_pure: bool = True, label: str = "", comes_first: bool = False,
+        variables: slice | None = None,
     ) -> Any:  # fmt: skip
         """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options."""
         inputs = tuple(map(self.current, inputs))
         outputs = tuple(self.constant(...) for _ in range(results))
         chained = None if step is None else Step(step[0], (*inputs, *step[1]), outputs, step[2:])
-        instruction = Instruction(function, inputs, outputs, chained, is_pure, label)
+        instruction = Instruction(function, inputs, outputs, chained, is_pure, label, variables)
         self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
         self._makers.update(dict.fromkeys(outputs, instruction))
         return outputs[0] if results == 1 else outputs
@@ -124,6 +170,7 @@ class Builder:
             if not it.is_pure or not live.isdisjoint(it.outputs):
                 kept.append((it, tuple({*it.inputs, *it.outputs} - live)))
                 live.update(it.inputs)
+        whole = self._whole([it for it, _ in reversed(kept)], result) if is_checkpointed else None
         if is_checkpointed:
             # A recomputation stops at the last saved tensor. torch saves before a product, and a chain after it.
             tail = len(
@@ -137,22 +184,51 @@ class Builder:
             self._segment(group, [it for later in groups[at + 1 :] for it, _ in later], results)
             for at, group in enumerate(groups)
         )
-        return Program(tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""})
+        return Program(tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""}, whole)
+
+    def _whole(self, instructions: list[Instruction], result: int | tuple[int, ...]) -> _Whole | None:
+        first = tuple(itertools.takewhile(lambda it: it.step is None and it.is_pure and it.outputs[1:], instructions))
+        steps, calls = [], {}
+        for it in instructions[len(first) :]:
+            if it.variables is not None:
+                calls[function := self.constant(None)] = it
+                steps.append(Step("call", (function, *it.inputs[it.variables]), it.outputs[:1], ()))
+            elif it.step is None or it.step.kind == "dropout":
+                return None
+            else:
+                steps.append(it.step)
+        made, values, parameters = self._registers(steps)
+        outputs = (result,) if isinstance(result, int) else result
+        values = [it for it in values if it not in calls]
+        others = {at for it in calls.values() for at in it.inputs if at not in it.inputs[it.variables]}  # type: ignore[index]
+        # Only a call's first result is made, and only its variables come from the chain.
+        is_closed = others.isdisjoint(made) and all(set(it.outputs).isdisjoint(values) for it in calls.values())
+        if not is_closed or not set(outputs) <= set(made) or values[0] != 1:
+            return None
+        chain = self._chain(steps, (*values, *parameters, *calls), outputs)
+        return _Whole(chain, first, tuple(values), tuple(map(self._parameters.get, parameters)), tuple(calls.values()))  # type: ignore[arg-type]
 
     def _segment(self, group: list[tuple[Instruction, Any]], later: list[Instruction], results: set[int]) -> _Segment:
         instructions = tuple((*it[:3], spent) for it, spent in group)
         steps: Any = tuple(it.step for it, _ in group)
         if len(steps) < 2 or steps[0] is None:
             return _Segment(instructions, None, (), (), ())
-        made = [register for step in steps for register in step.outputs]
-        read = list(dict.fromkeys(it for step in steps for it in step.inputs if it not in made))
-        values, parameters = ([it for it in read if (it in self._parameters) is wanted] for wanted in (False, True))
+        made, values, parameters = self._registers(steps)
         for_steps = {register for it in later if it.step for register in it.inputs}
         for_others = results.union(*(it.inputs for it in later if not it.step))
         # A residual is handed through, so that a kernel adds its two gradients. Other code may not edit such a view.
         through = [it for it in values if it in for_steps - for_others and not self.is_none(it)]
         outputs = (*(it for it in made if it in for_steps or it in for_others), *through)
-        widths = [parameter(*self._parameters[it.inputs[2]]).numel() for it in steps if it.kind == "norm"]
-        chain = Chain(steps, (*values, *parameters), outputs, max(widths, default=1))
+        chain = self._chain(steps, (*values, *parameters), outputs)
         spent = tuple(register for _, registers in group for register in registers)
         return _Segment(instructions, chain, tuple(values), tuple(self._parameters[it] for it in parameters), spent)
+
+    def _registers(self, steps: Sequence[Step]) -> tuple[list[int], list[int], list[int]]:
+        """Those that the steps make, the other values that they read, and their parameters."""
+        made = [register for step in steps for register in step.outputs]
+        read = list(dict.fromkeys(it for step in steps for it in step.inputs if it not in made))
+        return made, [it for it in read if it not in self._parameters], [it for it in read if it in self._parameters]
+
+    def _chain(self, steps: Sequence[Step], inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Chain:
+        widths = [parameter(*self._parameters[it.inputs[2]]).numel() for it in steps if it.kind == "norm"]
+        return Chain(tuple(steps), inputs, outputs, max(widths, default=1), {})

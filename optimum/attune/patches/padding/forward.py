@@ -14,6 +14,7 @@ from ...runtime.batch import KEYWORD, Batch, boundaries, boundaries_at, can_read
 from ...runtime.evidence import sides_of
 from ..calls import by_name, has_axes, is_one_token, passed_cache, whole_sequences
 from ..delta_rule.hybrids import sequences_reason
+from ..layers.forward import fused_first
 from ..state import STATE, State, Wrapper
 from . import reasons
 from .packed import run_packed, watch_padded
@@ -30,6 +31,7 @@ def base_forward(forward: Wrapper, base: Any, /, *args: Any, **kwargs: Any) -> A
     if is_one_token(kwargs) or (inputs := by_name(base, args, kwargs)) is None:
         return forward(base, *args, **kwargs)
     state, batch = getattr(base, STATE), batch or Batch()
+    forward = fused_first(forward, base) if base.training else forward
     unbuild_masks(inputs, batch)
     tokens: Any = whole_sequences(inputs)
     is_hybrid = _is_hybrid(type(base))

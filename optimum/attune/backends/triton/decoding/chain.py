@@ -14,8 +14,8 @@ _ABSENT = -1  # a register that holds None
 
 
 def run(chain: Chain, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
-    values: dict[int, Any] = dict(zip(chain.inputs, tensors, strict=True)) | {_ABSENT: None}
-    forward, steps = ForwardPass(chain, values, set()), list(chain.steps)
+    forward, steps = ForwardPass(chain, tensors), list(chain.steps)
+    values: dict[int, Any] = forward.values | {_ABSENT: None}
     if fuses := _may_fuse(chain, values, forward.autocast):
         steps = list(_taken_apart(steps, values))
     while steps:

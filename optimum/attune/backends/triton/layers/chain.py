@@ -14,36 +14,71 @@ from .... import _compat
 from ...base import Chain
 from ...kernels.observers import saving_is_hooked, unobserved
 from .operations import OPERATIONS, Gradients, launchers, refuse_second_derivative
-from .steps import BACKWARD, FORWARD, BackwardPass, ForwardPass
+from .schedule import Schedule, schedule_of
+from .steps import BackwardPass, ForwardPass
 
 
 class _Chain(Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, *tensors: Any) -> tuple[Tensor, ...]:
-        values = dict(zip(chain.inputs, tensors, strict=True))
-        wanted = {it for it, is_wanted in zip(chain.inputs, ctx.needs_input_grad[1:], strict=True) if is_wanted}
-        run, saved, ends = ForwardPass(chain, values, wanted), [], []
-        for step in chain.steps:
-            results, kept = FORWARD[step.kind](run, step, *[values[it] for it in step.inputs])
-            values.update(zip(step.outputs, results, strict=True))
-            if not wanted.isdisjoint(step.inputs):
-                wanted.update(step.outputs)
-                saved += kept
-            ends.append(len(saved))
-        ctx.chain, ctx.wanted, ctx.ends = chain, wanted, ends
-        ctx.shapes = {register: it.shape for register, it in values.items() if register in wanted}
+        ctx.chain, ctx.schedule = chain, schedule_of(chain, ctx.needs_input_grad[1:])
+        run = ForwardPass(chain, tensors, ctx.schedule.wanted)
+        saved, ctx.ends, ctx.shapes = _run_steps(ctx.schedule, run)
         _save(ctx, saved, run)
-        ctx.set_materialize_grads(False)
-        # Detached, since autograd would forbid the caller to edit a view in place.
-        return tuple([values[it] if it in chain.inputs else values[it].detach() for it in chain.outputs])
+        return _results(ctx, run)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
         saved = _saved(ctx)
-        with _compat.DisableAutocast():
-            if not torch.is_grad_enabled():
-                return None, *_gradients(ctx, saved, d_results)
-            return None, *_Last.apply(lambda: _gradients(ctx, saved, d_results), *d_results, *saved)
+        return None, *_once(lambda: _gradients(ctx, saved, ctx.ends, d_results), d_results, saved)
+
+
+class _RecomputedChain(Function):
+    """A checkpoint of its own. torch's runs the layer's Python twice, and a hook for each tensor that it saves."""
+
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        ctx.chain, ctx.schedule = chain, schedule_of(chain, ctx.needs_input_grad[1:])
+        run = ForwardPass(chain, (x, *others), ctx.schedule.wanted, keeps=False)
+        ctx.shapes, ctx.autocast, ctx.others = _run_steps(ctx.schedule, run)[2], run.autocast, others
+        ctx.save_for_backward(x)  # As under torch's, hooks that offload see the layer's input alone.
+        return _results(ctx, run)
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
+        inputs, schedule = (*ctx.saved_tensors, *ctx.others), ctx.schedule
+
+        def gradients() -> Gradients:
+            with torch.autocast(inputs[0].device.type, ctx.autocast, ctx.autocast is not None):
+                saved, ends, _ = _run_steps(schedule, ForwardPass(ctx.chain, inputs, schedule.wanted, schedule.unread))
+            return _gradients(ctx, saved, ends, d_results)
+
+        return None, *_once(gradients, d_results, inputs)
+
+
+def _run_steps(schedule: Schedule, run: ForwardPass) -> tuple[list[Any], list[int], dict[int, Any]]:
+    """What the backward functions get, where each one's share of that ends, and the shapes of the gradients."""
+    values, keeps = run.values, run.keeps
+    saved: list[Any] = []
+    ends, shapes = [0], {it: values[it].shape for it in schedule.wanted_inputs}
+    for forward, step, read, is_single, backward, spent in schedule.entries:
+        results, kept = forward(run, step, read(values)) if is_single else forward(run, step, *read(values))
+        for at, register in enumerate(step.outputs):
+            result = values[register] = results[at]
+            if backward is not None and result is not None:
+                shapes[register] = result.shape
+        if backward is not None and keeps:
+            saved += kept
+        ends.append(len(saved))
+        for register in spent:
+            del values[register]
+    return saved, ends, shapes
+
+
+def _results(ctx: Any, run: ForwardPass) -> tuple[Tensor, ...]:
+    ctx.set_materialize_grads(False)
+    # Detached, since autograd would forbid the caller to edit a view in place.
+    return tuple([run.values[it] if it in run.given else run.values[it].detach() for it in ctx.chain.outputs])
 
 
 def _save(ctx: Any, tensors: list[Any], run: ForwardPass) -> None:
@@ -63,18 +98,21 @@ def _saved(ctx: Any) -> list[Any]:
     return list(saved) if ctx.places is None else [saved[it] if type(it) is int else it for it in ctx.places]
 
 
-def _gradients(ctx: Any, saved: list[Any], d_results: Sequence[Tensor | None]) -> Gradients:
+def _gradients(ctx: Any, saved: list[Any], ends: list[int], d_results: Sequence[Tensor | None]) -> Gradients:
     """It empties `saved` step by step, which frees what a checkpoint has computed again."""
-    chain, ends = ctx.chain, ctx.ends
+    chain, (entries, wanted, *_) = ctx.chain, ctx.schedule
     given = {register: it for register, it in zip(chain.outputs, d_results, strict=True) if it is not None}
-    run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, ctx.wanted, ctx.shapes, given)
-    for at in range(len(ends) - 1, -1, -1):
-        step, start = chain.steps[at], ends[at - 1] if at else 0
-        d_outputs = [given.pop(it, None) for it in step.outputs]
-        if step.outputs[0] in ctx.wanted and any([it is not None for it in d_outputs]):  # noqa: C419  (quicker)
-            BACKWARD[step.kind](run, step, d_outputs, *saved[start:])
-        del saved[start:]
+    run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, wanted, ctx.shapes, given)
+    with _compat.DisableAutocast():
+        for (_, step, _, _, backward, _), start in zip(entries[::-1], ends[-2::-1], strict=True):
+            if backward is not None and not given.keys().isdisjoint(step.outputs):
+                backward(run, step, [given.pop(it, None) for it in step.outputs], *saved[start:])
+            del saved[start:]
     return tuple([given.get(it) for it in chain.inputs])
+
+
+def _once(gradients: Callable[[], Gradients], d_results: Sequence[Any], sources: Sequence[Any]) -> Gradients:
+    return _Last.apply(gradients, *d_results, *sources) if torch.is_grad_enabled() else gradients()
 
 
 class _Last(Function):
@@ -91,3 +129,4 @@ class Chains:
     """For plain tensors on one device. `ops._chain.chain_backend` checks that."""
 
     chain = staticmethod(super(Function, _Chain).apply)
+    recomputed_chain = staticmethod(super(Function, _RecomputedChain).apply)

@@ -1,6 +1,6 @@
 """Each kind of step in a chain. Its forward function returns its results, and what its backward one gets."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,21 @@ from .results import promoted
 
 
 class ForwardPass:
-    def __init__(self, chain: Chain, values: dict[int, Any], wanted: set[int]) -> None:
-        x = values[chain.inputs[0]]
-        self.kernels = launchers() if unobserved(x) else OPERATIONS
-        self.given = chain.inputs
+    def __init__(
+        self, chain: Chain, inputs: Sequence[Any], wanted: frozenset[int] = frozenset(),
+        unread: frozenset[int] = frozenset(), keeps: bool = True,
+    ) -> None:  # fmt: skip
+        self.values = dict(zip(chain.inputs, inputs, strict=True))
+        self.kernels = launchers() if unobserved(inputs[0]) else OPERATIONS
+        self.given, self.keeps = chain.inputs, keeps
         self.wanted = wanted  # the registers that get a gradient
-        self.autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+        self.unread = unread  # These results are left out.
+        self.autocast = None
+        if _compat.is_any_autocast_enabled() and torch.is_autocast_enabled(device := inputs[0].device.type):
+            self.autocast = torch.get_autocast_dtype(device)
+        self._steps = chain.steps
         self._cast: dict[int, Tensor] = {}
-        self._adapters = {it: values[it] for step in chain.steps if step.kind == "low_rank" for it in step.inputs[1:]}
+        self._adapters: dict[int, Tensor] = {}
 
     def weights(self) -> Iterable[Tensor]:
         """The adapters' copies. Like parameters, they are small or shared, and no hook need see them saved."""
@@ -30,6 +37,9 @@ class ForwardPass:
 
     def adapter(self, register: int, dtype: torch.dtype) -> Tensor:
         """Its weight in that dtype. All of a chain's are cast in one launch."""
+        if not self._adapters:
+            registers = (it for step in self._steps if step.kind == "low_rank" for it in step.inputs[1:])
+            self._adapters = {it: self.values[it] for it in registers}
         if self._adapters[register].dtype is not dtype:
             weights = list(self._adapters.values())
             copies = [torch.empty_like(it, dtype=dtype) for it in weights]
@@ -47,7 +57,9 @@ class ForwardPass:
 
 
 class BackwardPass:
-    def __init__(self, kernels: Kernels, wanted: set[int], shapes: dict[int, Any], found: dict[int, Tensor]) -> None:
+    def __init__(
+        self, kernels: Kernels, wanted: frozenset[int], shapes: dict[int, Any], found: dict[int, Tensor]
+    ) -> None:
         self.kernels, self.wanted, self.shapes = kernels, wanted, shapes
         self.found = found  # each register's gradient so far
         self.own: set[int] = set()  # Nothing else holds these gradients, so a step may write to them.
@@ -87,6 +99,8 @@ def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
 def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
     x, update, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
     kept = x if step.inputs[2] in run.wanted else None, weight
+    if step.outputs[0] in run.unread:
+        return (None,), kept
     if weight is None:  # It is made again in the backward pass.
         weight = step.options[0]().to(x.dtype)
         bias = bias if bias is None else bias.to(x.dtype)
@@ -115,7 +129,8 @@ def _low_rank(run: ForwardPass, step: Step, x: Tensor, *weights: Tensor) -> Any:
         run.adapter(step.inputs[2], x.dtype),
     )
     low = _scaled_product(rows, down.t(), step.options[0])
-    return (low.mm(up.t()).view(*x.shape[:-1], -1),), (x, low, down, up)
+    out = None if step.outputs[0] in run.unread else low.mm(up.t()).view(*x.shape[:-1], -1)
+    return (out,), (x, low, down, up)
 
 
 def _low_rank_backward(
@@ -219,6 +234,29 @@ def _dropout_backward(run: BackwardPass, step: Step, d_outputs: Any, kept: Tenso
     )
 
 
+def _call(run: ForwardPass, step: Step, function: Callable[..., Tensor], *tensors: Tensor) -> Any:
+    """Its gradients come from a graph of its own."""
+    if not run.keeps:
+        return (function(*tensors),), ()
+    leaves = [it.detach().requires_grad_(at in run.wanted) for at, it in zip(step.inputs[1:], tensors, strict=True)]
+    with torch.enable_grad():
+        out = function(*leaves)
+    return (out.detach(),), (out, *leaves)
+
+
+def _call_backward(run: BackwardPass, step: Step, d_outputs: Any, out: Tensor, *leaves: Tensor) -> None:
+    wanted = {at: it for at, it in zip(step.inputs[1:], leaves, strict=True) if at in run.wanted}
+    for register, gradient in zip(wanted, torch.autograd.grad(out, [*wanted.values()], d_outputs), strict=True):
+        run.add(register, gradient)
+
+
+def _keeping_nothing(function: Callable[..., Tensor]) -> Any:
+    def forward(run: ForwardPass, step: Step, *tensors: Tensor) -> Any:
+        return (None if step.outputs[0] in run.unread else function(*tensors, *step.options),), ()
+
+    return forward
+
+
 def _add_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
     for register in step.inputs:
         run.add(register, d_outputs[0])
@@ -231,18 +269,21 @@ def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
 FORWARD: dict[str, Any] = {
     "linear": _linear,
     "low_rank": _low_rank,
-    "update": lambda run, step, result, update: ((result + update.to(result.dtype),), ()),
+    "update": _keeping_nothing(lambda result, update: result + update.to(result.dtype)),
     "norm": _norm,
     "glu": _glu,
     "rotary": _rotary,
     "dropout": _dropout,
-    "add": lambda run, step, first, second: ((first + second,), ()),
-    "scale": lambda run, step, x: ((x * step.options[0],), ()),
+    "call": _call,
+    "add": _keeping_nothing(torch.add),
+    "scale": _keeping_nothing(torch.mul),
     "split": lambda run, step, x: (x.split_with_sizes(step.options[0], -1), ()),
     "heads": lambda run, step, x: ((x.view(*x.shape[:-1], -1, step.options[0]),), ()),
     "swap": lambda run, step, x: ((x.transpose(1, 2),), ()),
     "merge": lambda run, step, x: ((x.flatten(2),), ()),
 }
+# The kinds whose backward function needs no result of their own, and only so many of their first inputs and weights.
+GRADIENTS_READ = {"add": 0, "scale": 0, "update": 0, "linear": 1, "low_rank": 1}
 BACKWARD: dict[str, Callable[..., None]] = {
     "linear": _linear_backward,
     "low_rank": _low_rank_backward,
@@ -251,6 +292,7 @@ BACKWARD: dict[str, Callable[..., None]] = {
     "glu": _glu_backward,
     "rotary": _rotary_backward,
     "dropout": _dropout_backward,
+    "call": _call_backward,
     "add": _add_backward,
     "scale": lambda run, step, d: run.add(step.inputs[0], d[0] * step.options[0]),
     "split": lambda run, step, d: run.add(step.inputs[0], torch.cat(_filled(run, step, d), -1)),
