@@ -18,6 +18,7 @@ from optimum import attune
 
 from . import trl_runs
 from .base import MODEL_ROUNDS, Call, Case, Disagreement, Rival, Unavailable, require_close
+from .families import ORDINARY
 from .models import LARGE, Size, llama
 
 UNSLOTH_PATH = "ATTUNE_UNSLOTH_PATH"  # a folder with Unsloth and the versions of TRL and datasets that it needs
@@ -125,6 +126,8 @@ def optimizer_step(kind: str, lora: bool, bits: int | None, size: Size, device: 
         ways["Liger"] = partial(_liger, make)
     if kind == "Reward":
         ways["patched, graph_layers"] = partial(_patched, make, graph_layers=True)
+    if lora and kind != "GRPO":
+        ways[ORDINARY] = partial(_patched, make, graph_layers=False)
     if kind == "DPO" and lora:
         ways["Unsloth"] = partial(_unsloth, size, device)
     return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in ways.items()}

@@ -29,7 +29,7 @@ def run_packed(
     device = inputs[name].device
     numbers, kept = position_numbers(family, batch), np.flatnonzero(batch.kept)
     needs_last = follows_last_position(base.config) and numbers[kept].max() < numbers.max()
-    firsts = np.arange(len(kept)) if batch.sources is None else np.unique(batch.sources)
+    firsts = np.arange(len(kept)) if batch.sources is None else np.flatnonzero(np.bincount(batch.sources))
     distinct = np.zeros(rows * length, bool)
     distinct[kept[firsts]] = True
     bounds = np.unique(np.searchsorted(kept, batch.bounds()))
