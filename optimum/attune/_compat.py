@@ -64,6 +64,7 @@ function_modes = _private("torch.overrides._get_current_function_mode_stack")
 
 # Autograd
 after_backward = _private("torch.autograd.Variable._execution_engine.queue_callback")
+backward_keeps_graph = _private("torch._C._autograd._get_current_graph_task_keep_graph")
 current_graph_task_id = _private("torch._C._current_graph_task_id")
 top_saved_tensors_default_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks")
 version_of: Any = (

@@ -410,3 +410,11 @@ def test_a_padded_query_under_a_pattern_that_is_not_understood_is_stocks(family,
     stock, patched = stock_and_patched(family, device, implementation)
     batch = batch_for(stock, "left")
     assert relative_error(patched(**batch).logits, stock(**batch).logits) < 1e-4
+
+
+def test_a_model_on_meta_runs_under_another_devices_autocast():
+    model = tiny_model("llama", "eager")
+    attune.patch(model)
+    with torch.autocast("cpu"):
+        logits = model.to("meta")(torch.zeros(1, 3, dtype=torch.long, device="meta"), use_cache=True).logits
+    assert logits.shape == (1, 3, model.config.vocab_size)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import weakref
 
 import pytest
@@ -66,6 +67,17 @@ def test_only_a_layer_of_plain_parts_is_one_node(change, device):
     for model in (stock, patched):
         CHANGES[change](model.model.layers[0])
     assert compared(stock, patched, short_batch(stock)) == (1 if "hook" in change or "wrapped" in change else 2)
+
+
+def test_a_layer_that_falls_back_is_counted_once(device):
+    patched = checkpointed("llama", device)[1]
+    counts = []
+    for options in ({}, {"debug": False}):
+        patched.gradient_checkpointing_enable({"use_reentrant": False} | options)
+        CHANGES["a hook on a projection"](patched.model.layers[0])
+        patched(**short_batch(patched))
+        counts.append(attune.stats(patched).paths["layers"].taken - sum(counts))
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_hook_on_the_layer_still_runs(device):
@@ -143,8 +155,30 @@ def test_a_layer_keeps_only_its_input_and_hands_that_to_offloading_hooks(device,
         out = patched.model(inputs_embeds=embedded, use_cache=False)[0]
     assert inputs == [embedded.shape] * 2
     assert [it() for it in made] == [None] * 2
-    out.sum().backward()
+    saved.clear()
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it.shape) or it, lambda it: it):
+        out.sum().backward()
     assert [it() for it in made] == [None] * 4
+    assert not saved
+
+
+@pytest.mark.parametrize("is_one_node", [True, False])
+def test_a_kept_loss_holds_neither_the_rotary_tables_nor_frozen_weights(is_one_node, device):
+    patched = checkpointed("llama", device, None if is_one_node else {"debug": False})[1]
+    held = [weakref.ref(patched.model.layers[0].mlp.up_proj.weight.requires_grad_(False))]
+    patched.model.rotary_emb.register_forward_hook(lambda module, args, out: held.extend(map(weakref.ref, out)))
+    loss = patched.model(**short_batch(patched))[0].sum()
+    assert recomputed_in(loss) == 2 * is_one_node
+    loss.backward()
+    del patched
+    gc.collect()
+    assert [it() is None for it in held] == [True] * 3
+
+
+def test_the_first_call_that_asks_for_hidden_states_gets_them_all(device):
+    stock, patched = checkpointed("llama", device)
+    found, expected = (it(**short_batch(it), output_hidden_states=True).hidden_states for it in (patched, stock))
+    assert relative_error(torch.stack(found), torch.stack(expected)) < 1e-5
 
 
 @pytest.mark.parametrize("weights", ["float32", "half"])

@@ -12,6 +12,7 @@ from ...backends.registry import use_backend
 from ...families import family_of
 from ...ops import attention
 from ...ops._attention_step import Step, attention_step
+from ...ops._checks import autocast_is_on
 from ...runtime.mask import Mask, additive
 from ...runtime.packing import PaddedMask
 from ..state import STATE
@@ -123,7 +124,9 @@ def _step(
     scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     call = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device
-    autocast = _compat.is_any_autocast_enabled() and torch.get_autocast_dtype(query.device.type)
+    autocast = _compat.is_any_autocast_enabled() and (
+        not autocast_is_on(query.device.type) or torch.get_autocast_dtype(query.device.type)
+    )
     call += scale, dropout, backend, trains, autocast  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from ... import _compat
 from ..foreign import has_hooks, is_library_code
 from ..methods import is_ours
 from ..state import Wrapper, state_of
+
+# From a layer and its arguments to its result, or None.
+Attempt = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def is_default(checkpoint: Any) -> bool:
@@ -28,30 +31,22 @@ def is_default(checkpoint: Any) -> bool:
 _is_library_code = functools.lru_cache(4)(is_library_code)
 
 
-class Postponed(NamedTuple):
-    """In place of a layer's `forward`: the checkpoint that its `__call__` was about to open."""
-
-    checkpoint: Any
-    call: Callable[..., Any]
-
-    def __call__(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.checkpoint(self.call, *args)
-
-
-def postponing(fused: Any, layers: list[nn.Module], forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """Earlier versions of transformers checkpoint a layer around its `forward`. During this call, `fused` is first."""
-    held = [(it, vars(it)[_compat.CHECKPOINT]) for it in layers if _runs_only(fused, it)]
+def trying_first(attempt: Attempt, layers: list[nn.Module], forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """Earlier versions of transformers checkpoint a layer around its `forward`. In this call, `attempt` comes first."""
+    held = [(it, checkpoint) for it in layers if is_default(checkpoint := vars(it).get(_compat.CHECKPOINT))]
     try:
         for layer, checkpoint in held:
-            vars(layer)[_compat.CHECKPOINT] = functools.partial(_ask_first, fused, layer, checkpoint)
+            vars(layer)[_compat.CHECKPOINT] = functools.partial(_try_first, attempt, layer, checkpoint)
         return forward(*args, **kwargs)
     finally:
         for layer, checkpoint in held:
             vars(layer)[_compat.CHECKPOINT] = checkpoint
 
 
-def _ask_first(fused: Any, layer: nn.Module, checkpoint: Any, call: Any, /, *args: Any) -> Any:
-    return fused(Postponed(checkpoint, call), layer, *args, **call.keywords)
+def _try_first(attempt: Attempt, layer: nn.Module, checkpoint: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_usual = type(layer).__call__ is GradientCheckpointingLayer.__call__ and type(call) is functools.partial
+    out = attempt(layer, args, call.keywords) if is_usual and not kwargs else None
+    return checkpoint(call, *args, **kwargs) if out is None else out
 
 
 def checkpointed_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -62,9 +57,9 @@ def checkpointed_layers(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _runs_only(fused: Any, layer: nn.Module) -> bool:
+def runs_only(wrapper: Wrapper, layer: nn.Module) -> bool:
+    """Whether a call of it does. That may change while its model runs, which hooks it to collect its output."""
     state = state_of(layer)
-    if state is None or state.preparations or tuple(state.wrappers.get("forward", ())) != (fused,):
+    if state is None or state.preparations or tuple(state.wrappers.get("forward", ())) != (wrapper,):
         return False
-    is_bare = type(layer).__call__ is GradientCheckpointingLayer.__call__ and not has_hooks(layer)
-    return is_bare and is_ours(vars(layer).get("forward")) and is_default(vars(layer).get(_compat.CHECKPOINT))
+    return is_ours(vars(layer).get("forward")) and not has_hooks(layer)

@@ -19,7 +19,7 @@ from ..snapshot import remembered
 from ..state import STATE, Wrapper
 from .activation import activation_of
 from .attention import CACHE_NAMES
-from .checkpoints import Postponed, checkpointed_layers, is_default, postponing
+from .checkpoints import checkpointed_layers, is_default, runs_only, trying_first
 from .lowering import lower
 from .norm import NormPlan, plan_norm
 from .parts import Fusing, may_replace
@@ -35,9 +35,32 @@ def plan_of(module: nn.Module) -> NormPlan | dict[Any, Program | None] | None:
 
 @stored_as("fused")
 def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (found := _planned(module, args, kwargs)) is None:
+        return forward(module, *args, **kwargs)
+    (x, plan, fusing, checkpoints), counters = found, vars(module)[STATE].counters
+    if not fusing:
+        counters.missed("layers", f"no backend has fused operations for {x.dtype} on {x.device.type}")
+    elif plan is None:
+        counters.missed("layers", f"{type(module).__name__} was changed after patching, or is called in another way")
+    else:
+        counters.took("layers")
+    if plan is None:
+        return forward(module, *args, **kwargs)
+    if type(plan) is NormPlan:
+        return plan.run(module, fusing, x)
+    if not checkpoints or not _compat.checkpoints_in_forward(type(module)):
+        return plan.run(module, fusing, (*args, *kwargs.values()))
+    checkpoint, others = getattr(module, _compat.CHECKPOINT), _without_cache(kwargs)
+    if args and is_default(checkpoint) and (out := plan.run_recomputed(module, fusing, (*args, *others))) is not None:
+        return out
+    return checkpoint(functools.partial(_run, plan, module, fusing, others), *args)
+
+
+def _planned(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Any, Fusing | None, bool] | None:
+    """The call's input, its plan, and whether it is checkpointed. None if it is no case for fusing."""
     x = args[0] if args else kwargs.get("hidden_states")
     if is_compiling() or not isinstance(x, Tensor) or x.is_nested or is_transformed() or _compat.get_tracing_state():
-        return forward(module, *args, **kwargs)
+        return None
     state, mask = vars(module)[STATE], kwargs.get("attention_mask")
     if len(args) > 1 and mask is None:
         mask = next((it for it in args if type(it) is Mask), None)
@@ -48,7 +71,7 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
     is_token = type(mask) is Mask and mask.ring is not None and not _compat.len_torch_dispatch_stack()
     fusing = None if fusing_backend("rms_norm", name, x, x) is None else Fusing(name, chains, is_token)
     if not fusing and not kwargs:
-        return forward(module, *args)  # A norm or an MLP has nothing to gain.
+        return None  # A norm or an MLP has nothing to gain.
 
     plan: Any
     plans = mask.plans if type(mask) is Mask else None
@@ -66,30 +89,24 @@ def fused_forward(forward: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         plan = plan[key]
     elif len(arguments) != 1:
         plan = None
-    if not fusing:
-        state.counters.missed("layers", f"no backend has fused operations for {x.dtype} on {x.device.type}")
-    elif plan is None:
-        state.counters.missed(
-            "layers", f"{type(module).__name__} was changed after patching, or is called in another way"
-        )
-    else:
-        state.counters.took("layers")
-    if plan is None:
-        return forward(module, *args, **kwargs)
-    if type(plan) is NormPlan:
-        return plan.run(module, fusing, x)
-    is_postponed = type(forward) is Postponed
-    if not checkpoints or not (is_postponed or _compat.checkpoints_in_forward(type(module))):
-        return forward(module, *args) if is_postponed else plan.run(module, fusing, arguments)
-    # A recomputation would write into a cache a second time.
-    others = [None if name in CACHE_NAMES else it for name, it in kwargs.items()]
-    checkpoint = getattr(module, _compat.CHECKPOINT)
-    may_recompute = fusing and args and (is_postponed or is_default(checkpoint))
-    if may_recompute and (result := plan.run_recomputed(module, fusing, (*args, *others))) is not None:
-        return result
-    if is_postponed:
-        return forward(module, *args)
-    return checkpoint(functools.partial(_run, plan, module, fusing, others), *args)
+    return x, plan, fusing, checkpoints
+
+
+def _without_cache(kwargs: dict[str, Any]) -> list[Any]:
+    """Their values. A recomputation would write into a cache a second time."""
+    return [None if name in CACHE_NAMES else it for name, it in kwargs.items()]
+
+
+def _recomputed(layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The layer's result, if a call of it would run nothing but a program that can be its own checkpoint."""
+    if not args or not runs_only(fused_forward, layer) or (found := _planned(layer, args, kwargs)) is None:
+        return None
+    _, plan, fusing, checkpoints = found
+    if not checkpoints or type(plan) is not Program:
+        return None
+    if (out := plan.run_recomputed(layer, fusing, (*args, *_without_cache(kwargs)))) is not None:
+        vars(layer)[STATE].counters.took("layers")
+    return out
 
 
 def fused_first(forward: Wrapper, base: Any) -> Wrapper:
@@ -97,7 +114,7 @@ def fused_first(forward: Wrapper, base: Any) -> Wrapper:
     if is_compiling() or _compat.checkpoints_in_forward(GradientCheckpointingLayer) or not torch.is_grad_enabled():
         return forward
     layers = list(checkpointed_layers(base))
-    return functools.partial(postponing, fused_forward, layers, forward) if layers else forward
+    return functools.partial(trying_first, _recomputed, layers, forward) if layers else forward
 
 
 def _run(program: Program, layer: Any, fusing: Fusing | None, others: list[Any], *args: Any) -> Any:

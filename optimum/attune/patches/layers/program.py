@@ -11,6 +11,8 @@ from ...runtime.mask import Mask
 from ..calls import CONSTANTS
 from .parts import Fusing, parameter
 
+_HIDDEN = 1  # the register of a layer's first argument, which a recomputed chain must have as its first input
+
 
 class Instruction(NamedTuple):
     """Inputs and outputs are registers: places in the list of a call's values."""
@@ -22,6 +24,7 @@ class Instruction(NamedTuple):
     is_pure: bool = True  # Otherwise it runs even if nothing reads its outputs.
     label: str = ""  # what it fuses, for the report
     # For one that is no step, has no weights and draws nothing: the inputs that its first result is differentiated by.
+    # Only modules come before them.
     variables: slice | None = None
 
 
@@ -68,9 +71,9 @@ class Program(NamedTuple):
         result = self.result
         return values[result] if isinstance(result, int) else tuple(values[it] for it in result)
 
-    def run_recomputed(self, module: nn.Module, fusing: Fusing, arguments: Sequence[Any]) -> Any:
+    def run_recomputed(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         """As `run` under a checkpoint, but as one node that keeps only its inputs. None if it cannot be."""
-        if self.whole is None or not fusing.chains:
+        if self.whole is None or fusing is None or not fusing.chains:
             return None
         chain, first, registers, parameters, calls = self.whole
         values = [module, *arguments, *self.rest]
@@ -87,10 +90,10 @@ class Program(NamedTuple):
 def _bound(call: Instruction, fusing: Fusing, values: list[Any]) -> Callable[..., Tensor] | None:
     """Its first result as a function of its variables. None if another input might need a gradient."""
     span: Any = call.variables
-    before, after = values[: span.start], values[span.stop :]
-    if not all(map(_is_constant, after)):
+    modules, others = values[: span.start], values[span.stop :]
+    if not all(map(_is_constant, others)):
         return None
-    return lambda *variables: call.function(fusing, *before, *variables, *after)[0]
+    return lambda *variables: call.function(fusing, *modules, *variables, *others)[0]
 
 
 def _is_constant(value: object) -> bool:
@@ -119,6 +122,7 @@ class Builder:
         self.is_token = is_token
         self._rest: list[Any] = []
         self._instructions: list[Instruction] = []
+        self._first: list[Instruction] = []
         self._makers: dict[int, Instruction] = {}
         self._parameters: dict[int, tuple[nn.Module, str]] = {}
         self._renamed: dict[int, int] = {}
@@ -142,12 +146,16 @@ class Builder:
         results: int = 1, is_pure: bool = True, label: str = "", comes_first: bool = False,
         variables: slice | None = None,
     ) -> Any:  # fmt: skip
-        """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options."""
+        """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options.
+
+        One that `comes_first` takes apart an argument that needs no gradient.
+        """
         inputs = tuple(map(self.current, inputs))
         outputs = tuple(self.constant(...) for _ in range(results))
         chained = None if step is None else Step(step[0], (*inputs, *step[1]), outputs, step[2:])
         instruction = Instruction(function, inputs, outputs, chained, is_pure, label, variables)
         self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
+        self._first += [instruction] * comes_first
         self._makers.update(dict.fromkeys(outputs, instruction))
         return outputs[0] if results == 1 else outputs
 
@@ -187,7 +195,7 @@ class Builder:
         return Program(tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""}, whole)
 
     def _whole(self, instructions: list[Instruction], result: int | tuple[int, ...]) -> _Whole | None:
-        first = tuple(itertools.takewhile(lambda it: it.step is None and it.is_pure and it.outputs[1:], instructions))
+        first = tuple(itertools.takewhile(self._first.__contains__, instructions))
         steps, calls = [], {}
         for it in instructions[len(first) :]:
             if it.variables is not None:
@@ -203,7 +211,7 @@ class Builder:
         others = {at for it in calls.values() for at in it.inputs if at not in it.inputs[it.variables]}  # type: ignore[index]
         # Only a call's first result is made, and only its variables come from the chain.
         is_closed = others.isdisjoint(made) and all(set(it.outputs).isdisjoint(values) for it in calls.values())
-        if not is_closed or not set(outputs) <= set(made) or values[0] != 1:
+        if not is_closed or not set(outputs) <= set(made) or values[0] != _HIDDEN:
             return None
         chain = self._chain(steps, (*values, *parameters, *calls), outputs)
         return _Whole(chain, first, tuple(values), tuple(map(self._parameters.get, parameters)), tuple(calls.values()))  # type: ignore[arg-type]

@@ -40,13 +40,16 @@ class _RecomputedChain(Function):
     def forward(ctx: Any, chain: Chain, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
         ctx.chain, ctx.schedule = chain, schedule_of(chain, ctx.needs_input_grad[1:])
         run = ForwardPass(chain, (x, *others), ctx.schedule.wanted, keeps=False)
-        ctx.shapes, ctx.autocast, ctx.others = _run_steps(ctx.schedule, run)[2], run.autocast, others
+        _, _, ctx.shapes = _run_steps(ctx.schedule, run)
+        ctx.autocast, ctx.others = run.autocast, others
         ctx.save_for_backward(x)  # As under torch's, hooks that offload see the layer's input alone.
         return _results(ctx, run)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
         inputs, schedule = (*ctx.saved_tensors, *ctx.others), ctx.schedule
+        if not _compat.backward_keeps_graph():  # Autograd frees only what it saved, and a loss is often kept.
+            del ctx.others
 
         def gradients() -> Gradients:
             with torch.autocast(inputs[0].device.type, ctx.autocast, ctx.autocast is not None):
@@ -95,7 +98,11 @@ def _save(ctx: Any, tensors: list[Any], run: ForwardPass) -> None:
 
 def _saved(ctx: Any) -> list[Any]:
     saved = ctx.saved_tensors
-    return list(saved) if ctx.places is None else [saved[it] if type(it) is int else it for it in ctx.places]
+    if (places := ctx.places) is None:
+        return list(saved)
+    if not _compat.backward_keeps_graph():
+        del ctx.places
+    return [saved[it] if type(it) is int else it for it in places]
 
 
 def _gradients(ctx: Any, saved: list[Any], ends: list[int], d_results: Sequence[Tensor | None]) -> Gradients:

@@ -1,15 +1,17 @@
 """Each kind of step in a chain. Its forward function returns its results, and what its backward one gets."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import linear
 
 from .... import _compat
 from ...base import Chain, Step
-from ...kernels.observers import unobserved
+from ...kernels.observers import saving_is_hooked, unobserved
 from .operations import OPERATIONS, Kernels, launchers
 from .results import promoted
 
@@ -239,7 +241,9 @@ def _call(run: ForwardPass, step: Step, function: Callable[..., Tensor], *tensor
     if not run.keeps:
         return (function(*tensors),), ()
     leaves = [it.detach().requires_grad_(at in run.wanted) for at, it in zip(step.inputs[1:], tensors, strict=True)]
-    with torch.enable_grad():
+    # What it saves is read a moment later, so hooks that offload must not see it.
+    hooks = saved_tensors_hooks(Tensor.detach, lambda it: it) if saving_is_hooked() else contextlib.nullcontext()
+    with torch.enable_grad(), hooks:
         out = function(*leaves)
     return (out.detach(),), (out, *leaves)
 
