@@ -1,5 +1,6 @@
 """The layers' passes as graphs, against stock."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -143,17 +144,20 @@ def test_a_larger_size_serves_until_its_riders_add_up(repeats):
     assert variant.sizes_for(other := stack_store.Sizes(900, 1800, 32), repeats + 1) == other
 
 
-def test_a_reference_pass_with_the_adapters_off_has_their_limit(device, monkeypatch):
-    """Turning them on again takes the host as long as the pass takes the device."""
+@pytest.mark.parametrize("are_on", [True, False])
+def test_only_adapters_that_are_on_have_their_limit(are_on, device, monkeypatch):
+    """A recording of a large model's reference pass holds much memory, and saves no time."""
     peft = pytest.importorskip("peft")
     monkeypatch.setattr(recorded, "MOST_WORK", 0)
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     stock = peft.get_peft_model(tiny_model("llama").to(device), config)
     attune.patch(model := copy.deepcopy(stock))
     for seed in range(EARLY + 2):
-        with torch.no_grad(), stock.disable_adapter(), model.disable_adapter():
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for it in () if are_on else (stock, model):
+                stack.enter_context(it.disable_adapter())
             assert relative_error(plain_loss(model, seed), plain_loss(stock, seed)) < 1e-4
-    assert path(model).taken == 2
+    assert path(model).taken == 2 * are_on
 
 
 def test_a_gradient_that_is_differentiated_again_is_stocks(device):

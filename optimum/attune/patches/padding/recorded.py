@@ -170,7 +170,7 @@ def facts_of(base: Any, batch: Batch, with_embedding: bool = False) -> Facts:
         weights = [it for part in base.modules() if not isinstance(part, nn.Embedding) for it in part.parameters(False)]
         count, trained = (sum(it.numel() for it in weights if it.requires_grad or is_any) for is_any in (True, False))
         layers = max(1, getattr(base.config, "num_hidden_layers", 1))
-        is_adapted = 0 < trained < count / 10 or any(map(adapted, base.modules()))  # Those that are off train nothing.
+        is_adapted = 0 < trained < count / 10 or any(it and it.adapters for it in map(adapted, base.modules()))
         found = places_of(base, outside), count // layers, layers, is_adapted, is_random(base)
         known[key] = Facts(*found)
     return known[key]

@@ -107,9 +107,9 @@ def _saved(ctx: Any) -> list[Any]:
 
 def _gradients(ctx: Any, saved: list[Any], ends: list[int], d_results: Sequence[Tensor | None]) -> Gradients:
     """It empties `saved` step by step, which frees what a checkpoint has computed again."""
-    chain, (entries, wanted, *_) = ctx.chain, ctx.schedule
+    chain, (entries, wanted, flat, *_) = ctx.chain, ctx.schedule
     given = {register: it for register, it in zip(chain.outputs, d_results, strict=True) if it is not None}
-    run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, wanted, ctx.shapes, given)
+    run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, wanted, flat, ctx.shapes, given)
     with _compat.DisableAutocast():
         for (_, step, _, _, backward, _), start in zip(entries[::-1], ends[-2::-1], strict=True):
             if backward is not None and not given.keys().isdisjoint(step.outputs):

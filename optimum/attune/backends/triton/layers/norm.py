@@ -136,4 +136,4 @@ def backward(
         parts = stream.new_empty((programs, sums, spec.width), dtype=torch.float32)
     tensors = (stream, dense(weight), dense(d_out), None if d_stream is None else dense(d_stream), d_x, parts)
     launch(norm_backward_kernel, programs, spec, tensors, rows, tiles, eps)
-    return [d_x] if parts is None else [d_x, column_sums(parts, torch.float32)]
+    return [d_x] if parts is None else [d_x, column_sums(parts, weight.dtype)]

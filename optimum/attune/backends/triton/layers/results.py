@@ -19,7 +19,7 @@ def empty_norm_gradients(
 ) -> list[Tensor]:
     """The input's, then as `[sums, width]` the weight's and the bias's."""
     d_x = stream.new_empty(stream.shape)
-    return [d_x, weight.new_empty((sums, *weight.shape), dtype=torch.float32)] if sums else [d_x]
+    return [d_x, weight.new_empty((sums, *weight.shape))] if sums else [d_x]
 
 
 def empty_rotary(

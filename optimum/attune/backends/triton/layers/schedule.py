@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...base import Chain, Step
-from .steps import BACKWARD, FORWARD, GRADIENTS_READ
+from .steps import BACKWARD, FORWARD, GRADIENTS_READ, TAKES_ROWS
 
 
 class Entry(NamedTuple):
@@ -21,7 +21,8 @@ class Entry(NamedTuple):
 class Schedule(NamedTuple):
     entries: tuple[Entry, ...]
     wanted: frozenset[int]  # the registers that get a gradient,
-    wanted_inputs: tuple[int, ...]  # and those of them that the chain is given
+    flat: frozenset[int]  # those whose gradient may come as rows,
+    wanted_inputs: tuple[int, ...]  # and those that the chain is given
     unread: frozenset[int]  # the results that no backward function depends on
 
 
@@ -41,7 +42,8 @@ def _schedule(chain: Chain, needs_gradient: tuple[bool, ...]) -> Schedule:
         read, spent = operator.itemgetter(*step.inputs), tuple({*step.inputs, *step.outputs} - live)
         entries.append(Entry(FORWARD[step.kind], step, read, len(step.inputs) == 1, backward, spent))
         live.update(step.inputs)
-    return Schedule(tuple(reversed(entries)), frozenset(wanted), inputs, _unread(chain))
+    flat = frozenset(it.outputs[0] for it in chain.steps if it.kind in TAKES_ROWS)
+    return Schedule(tuple(reversed(entries)), frozenset(wanted), flat, inputs, _unread(chain))
 
 
 def _unread(chain: Chain) -> frozenset[int]:

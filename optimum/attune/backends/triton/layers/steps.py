@@ -59,43 +59,53 @@ class ForwardPass:
 
 
 class BackwardPass:
+    """The gradient of a register in `flat` may be [N, C], as a product leaves it, instead of the register's shape."""
+
     def __init__(
-        self, kernels: Kernels, wanted: frozenset[int], shapes: dict[int, Any], found: dict[int, Tensor]
-    ) -> None:
-        self.kernels, self.wanted, self.shapes = kernels, wanted, shapes
+        self, kernels: Kernels, wanted: frozenset[int], flat: frozenset[int], shapes: dict[int, Any],
+        found: dict[int, Tensor],
+    ) -> None:  # fmt: skip
+        self.kernels, self.wanted, self.flat, self.shapes = kernels, wanted, flat, shapes
         self.found = found  # each register's gradient so far
         self.own: set[int] = set()  # Nothing else holds these gradients, so a step may write to them.
 
     def add(self, register: int, gradient: Tensor) -> None:
         if register in self.wanted:
-            if gradient.shape != self.shapes[register]:
-                gradient = gradient.sum_to_size(self.shapes[register])
-            earlier = self.found.get(register)
-            self.found[register] = gradient if earlier is None else earlier + gradient
+            if gradient.shape != (shape := self.shapes[register]):
+                if gradient.numel() != shape.numel():
+                    gradient = gradient.sum_to_size(shape)
+                elif register not in self.flat:
+                    gradient = gradient.reshape(shape)
+            if (earlier := self.found.get(register)) is not None:
+                gradient = earlier + (gradient if gradient.shape == earlier.shape else gradient.reshape(earlier.shape))
+            self.found[register] = gradient
             self.own.discard(register)
 
     def add_product(self, register: int, left: Tensor, right: Tensor) -> None:
-        earlier, shape = self.found.get(register), self.shapes[register]
-        if earlier is None or earlier.dtype is not left.dtype:
-            self.add(register, left.mm(right).view(shape))
-        elif register in self.own:
-            earlier.view(-1, shape[-1]).addmm_(left, right)
+        earlier = self.found.get(register)
+        if earlier is not None and earlier.dtype is not left.dtype:
+            self.add(register, left.mm(right))
+        elif earlier is not None and register in self.own:
+            _rows(earlier).addmm_(left, right)
         else:
-            self.found[register] = earlier.reshape(-1, shape[-1]).addmm(left, right).view(shape)
-        if earlier is None or earlier.dtype is left.dtype:
+            total = left.mm(right) if earlier is None else _rows(earlier).addmm(left, right)
+            self.found[register] = total if register in self.flat else total.view(self.shapes[register])
             self.own.add(register)
 
     def add_parameters(self, weight: int, bias: int, d_out: Tensor, x: Any) -> None:
-        """Those of a linear layer, from `d_out` [N, out]."""
+        """Those of a linear layer, from `d_out` [N, out]. Each use of a parameter has a register of its own."""
         if weight in self.wanted:
-            self.add(weight, d_out.t().mm(x.reshape(-1, x.shape[-1])))
+            self.found[weight] = d_out.t().mm(_rows(x))
         if bias in self.wanted:
-            self.add(bias, self.kernels.bias_gradient(d_out))
+            self.found[bias] = self.kernels.bias_gradient(d_out)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
-    rows = d_out.reshape(-1, weight.shape[0])
-    return rows if rows.dtype is weight.dtype else rows.to(weight.dtype)
+    return _rows(d_out if d_out.dtype is weight.dtype else d_out.to(weight.dtype))
 
 
 def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
@@ -118,7 +128,8 @@ def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | 
         weight = step.options[0]().to(d_outputs[0].dtype)
     d_out = _as_rows(d_outputs[0], weight)
     run.add_parameters(step.inputs[2], step.inputs[3], d_out, x)
-    run.add(step.inputs[1], d_outputs[0])
+    if step.inputs[1] in run.wanted:
+        run.add(step.inputs[1], d_outputs[0])
     if step.inputs[0] in run.wanted:
         run.add_product(step.inputs[0], d_out, weight)
 
@@ -172,10 +183,8 @@ def _norm_backward(run: BackwardPass, step: Step, d_outputs: Any, stream: Tensor
     if d_out is not None:
         sums = 2 if parameters[1] in run.wanted else int(parameters[0] in run.wanted)
         d_stream, *d_parameters = run.kernels.norm_backward(stream, weight, d_out, d_stream, *step.options[:2], sums)
-        for register, gradient in zip(
-            parameters, d_parameters[0].to(weight.dtype).unbind() if sums else (), strict=False
-        ):
-            run.add(register, gradient)
+        for at in range(sums):
+            run.add(parameters[at], d_parameters[0][at])
     run.add(x, d_stream)
     run.add(residual, d_stream)
 
@@ -267,7 +276,8 @@ def _add_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
 
 
 def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
-    run.add(step.inputs[0], d_outputs[0].reshape(run.shapes[step.inputs[0]]))
+    shape = run.shapes[register := step.inputs[0]]
+    run.add(register, d_outputs[0].reshape((-1, shape[-1]) if register in run.flat else shape))
 
 
 FORWARD: dict[str, Any] = {
@@ -288,6 +298,8 @@ FORWARD: dict[str, Any] = {
 }
 # The kinds whose backward function needs no result of their own, and only so many of their first inputs and weights.
 GRADIENTS_READ = {"add": 0, "scale": 0, "update": 0, "linear": 1, "low_rank": 1}
+# The kinds whose backward function takes the gradient of their first result as [N, C] too.
+TAKES_ROWS = frozenset({"linear", "low_rank", "norm", "merge"})
 BACKWARD: dict[str, Callable[..., None]] = {
     "linear": _linear_backward,
     "low_rank": _low_rank_backward,
