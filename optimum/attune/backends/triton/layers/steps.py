@@ -119,7 +119,7 @@ def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
     if update is None:
         return (linear(x, weight, bias),), kept
     out = update.clone() if step.inputs[1] in run.given else update
-    out.view(-1, out.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]), weight.t())
+    out.view(-1, out.shape[-1]).addmm_(_rows(x), weight.t())
     return (out if bias is None else out.add_(bias),), kept
 
 
@@ -136,12 +136,8 @@ def _linear_backward(run: BackwardPass, step: Step, d_outputs: Any, x: Tensor | 
 
 def _low_rank(run: ForwardPass, step: Step, x: Tensor, *weights: Tensor) -> Any:
     x = run.narrowed(step.inputs[0], x)
-    rows, down, up = (
-        x.reshape(-1, x.shape[-1]),
-        run.adapter(step.inputs[1], x.dtype),
-        run.adapter(step.inputs[2], x.dtype),
-    )
-    low = _scaled_product(rows, down.t(), step.options[0])
+    down, up = run.adapter(step.inputs[1], x.dtype), run.adapter(step.inputs[2], x.dtype)
+    low = _scaled_product(_rows(x), down.t(), step.options[0])
     out = None if step.outputs[0] in run.unread else low.mm(up.t()).view(*x.shape[:-1], -1)
     return (out,), (x, low, down, up)
 
@@ -151,7 +147,7 @@ def _low_rank_backward(
 ) -> None:
     d_out = _as_rows(d_outputs[0], up)
     d_low = _scaled_product(d_out, up, step.options[0])
-    for register, left, right in ((step.inputs[1], d_low, x.reshape(-1, x.shape[-1])), (step.inputs[2], d_out, low)):
+    for register, left, right in ((step.inputs[1], d_low, _rows(x)), (step.inputs[2], d_out, low)):
         if register in run.wanted:  # Adapters are float32, and so is the product before it is rounded.
             widens = left.is_cuda and left.dtype is not torch.float32
             run.add(register, torch.mm(left.t(), right, out_dtype=torch.float32) if widens else left.t().mm(right))
