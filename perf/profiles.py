@@ -1,4 +1,4 @@
-"""Where a rival's time goes on a GPU: `python -m perf.profiles CASE RIVAL` adds its kernels' times to profiles.json."""
+"""Where a rival's time and memory go on a GPU: `python -m perf.profiles CASE RIVAL` adds them to profiles.json."""
 
 import argparse
 import json
@@ -35,6 +35,20 @@ def kernel_times(call: Call, steps: int = 1) -> dict[str, Any]:
     }
 
 
+def memory(call: Call, calls: int) -> dict[str, Any]:
+    """What the allocator reserves over so many calls, from an empty cache. A graph's pool is private, and stays."""
+    meter_for("cuda").release_memory()
+    earlier = {it["address"] for it in torch.cuda.memory_snapshot()}
+    for _ in range(calls):
+        call()
+    pools: dict[Any, list[dict[str, float]]] = {}
+    for it in torch.cuda.memory_snapshot():
+        if it["address"] not in earlier:
+            sizes = {"mib": it["total_size"] / 2**20, "in_use_mib": round(it["allocated_size"] / 2**20, 1)}
+            pools.setdefault(tuple(it["segment_pool_id"]), []).append(sizes)
+    return {"shared_segments": pools.pop((0, 0), []), "private_segments": list(pools.values())}
+
+
 def add(name: str, times: dict[str, Any], file: Path = FILE) -> None:
     kept = json.loads(file.read_text())["profiles"] if file.exists() else {}
     file.write_text(json.dumps({"version": 1, "profiles": kept | {name: times}}) + "\n")
@@ -52,9 +66,9 @@ def main() -> None:
     if args.rival not in rivals:
         parser.error(f"the case has no rival {args.rival!r}; it has {', '.join(map(repr, rivals))}")
     call = rivals[args.rival].prepare()
-    for _ in range(2 + case.timing.get("warm_ups", 0)):
-        call()
-    add(f"{case.name}: {args.rival}", kernel_times(call, case.steps))
+    call()
+    reserved = memory(call, 1 + case.timing.get("warm_ups", 0))
+    add(f"{case.name}: {args.rival}", kernel_times(call, case.steps) | reserved)
 
 
 if __name__ == "__main__":

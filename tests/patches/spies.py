@@ -8,6 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum.attune.backends import registry
 from optimum.attune.patches.attention import forward
+from optimum.attune.patches.attention.passes import passes_for
+from optimum.attune.patches.layers import attention as layer_attention
+from optimum.attune.patches.state import state_of
 
 
 @contextlib.contextmanager
@@ -19,16 +22,27 @@ def attention_calls():
         calls.append({**options, "requested": registry.requested_name(options["backend"])})
         return attention(q, k, v, **options)
 
+    def note(mask, backend, options):
+        given = {name: getattr(mask, name) for name in ("causal", "key_mask", "cu_seqlens")}
+        given |= {"scale": options["scaling"], "backend": backend, "dropout": options.get("dropout") or 0.0}
+        given["window"] = mask.window if (mask.window or mask.key_count) < mask.key_count else None
+        calls.append({**attention.__kwdefaults__, **given, "requested": registry.requested_name(backend)})
+
     def step_spy(query, key, value, mask, backend, options):
-        step = plain_step(query, key, value, mask, backend, options)
-        if step is not None:
-            given = {name: getattr(mask, name) for name in ("causal", "key_mask", "cu_seqlens")}
-            given |= {"scale": options["scaling"], "backend": backend, "dropout": options.get("dropout") or 0.0}
-            given["window"] = mask.window if (mask.window or mask.key_count) < mask.key_count else None
-            calls.append({**attention.__kwdefaults__, **given, "requested": registry.requested_name(backend)})
+        if (step := plain_step(query, key, value, mask, backend, options)) is not None:
+            note(mask, backend, options)
         return step
 
-    with mock.patch.multiple(forward, attention=spy, _step=step_spy):
+    def passes_spy(module, q, k, v, mask, options):
+        if (passes := passes_for(module, q, k, v, mask, options)) is not None:
+            with registry.use_backend(mask.request.backend):
+                note(mask if mask.shared is None else mask.shared[1], state_of(module).options.backend, options)
+        return passes
+
+    with (
+        mock.patch.multiple(forward, attention=spy, _step=step_spy),
+        mock.patch.object(layer_attention, "passes_for", passes_spy),
+    ):
         yield calls
 
 

@@ -78,6 +78,20 @@ class Sampling(NamedTuple):
     min_p: float = 0.0
 
 
+class Passes(NamedTuple):
+    """A function and its derivative, for code that is its own autograd node."""
+
+    forward: Callable[..., tuple[torch.Tensor, tuple[Any, ...]]]  # to its result, and the tensors to keep
+    backward: Callable[..., Sequence[torch.Tensor]]  # from the result's gradient and those, to its inputs' gradients
+
+
+class Callee(NamedTuple):
+    """A function of tensors with no weights and no chance in it."""
+
+    run: Callable[..., torch.Tensor]
+    passes: Callable[..., Passes | None]  # It takes the same tensors. Without passes, `run` goes through autograd.
+
+
 class Step(NamedTuple):
     """One operation of a chain. Its inputs and outputs are numbered registers; an absent tensor's holds None.
 
@@ -86,11 +100,13 @@ class Step(NamedTuple):
     | low_rank | x, and an adapter's two weights in any dtype | its scale |
     | norm | x, residual, weight, bias | eps; "rms", "once", "offset" or "layer"; whether autocast widens it |
     | glu | gate, up, and a following linear layer's weight and bias | activation, gated |
-    | rotary | q, k, cos, sin | a `RotaryStyle` |
+    | rotary | q, k, cos, sin | a `RotaryStyle`, and the axis of the tokens |
     | update | a result, and an update in any dtype | |
     | add, scale, dropout | two tensors, or one | the factor, the rate |
     | split, heads, swap, merge | one tensor, to or from [B, H, T, D] | the widths, D |
-    | call | a function with no weights and no chance in it, and the tensors that it takes | |
+    | rows | a tensor [B, T, ...], to [B * T, C] | |
+    | batch | [B * T, C], and a tensor that has B and T | none for [B, T, C], or D for [B, T, H, D] |
+    | call | a `Callee`, and the tensors that it takes | |
     """
 
     kind: str
@@ -103,7 +119,8 @@ class Chain(NamedTuple):
     """A backend's `chain(chain, *inputs)` returns its outputs. An input among those is handed through.
 
     `token_chain` does the same for one token of each row, without gradients. `recomputed_chain` keeps only its inputs,
-    and runs the steps again for their gradients. It alone has calls among them, and never dropout.
+    and runs the steps again for their gradients, so it has no dropout. A chain with a call is not for use under hooks
+    for saved tensors, unless it is recomputed.
     """
 
     steps: tuple[Step, ...]

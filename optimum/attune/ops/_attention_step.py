@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import DisableAutocast, get_deterministic_algorithms, is_any_autocast_enabled
 from ..backends import registry
-from ..backends.base import SHORT_QUERY
+from ..backends.base import SHORT_QUERY, Passes
 from ._attention import LARGE, ROUND_LENGTH
 from ._checks import FLOAT_DTYPES, autocast_is_on, is_transformed
 from ._packing import checked_cu_seqlens
@@ -37,6 +37,36 @@ def attention_step(
     It is for one new token or for whole sequences, and not for torch.compile.
     `key_mask` must be bool `[B, Tk]` on the same device.
     """
+    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    causal = causal and query.shape[2] > 1
+    chosen = _backend(query, key, value, causal, scale, key_mask, cu_seqlens, backend, window, dropout, trains)
+    if chosen is None:
+        return None
+    planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
+    is_plainest = cu_seqlens is None and not (window or dropout or _is_large(query, key) or is_any_autocast_enabled())
+    step = None if planned is None or not is_plainest else planned(query, key, causal, scale, key_mask, trains)
+    return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens, window, dropout)  # type: ignore[arg-type]
+
+
+def attention_passes(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float, key_mask: Tensor | None,
+    cu_seqlens: Tensor | None, backend: str | None, window: int | None,
+) -> Passes | None:  # fmt: skip
+    """That step in training, if its backend offers it without autograd. The passes take `[B, T, H, D]`."""
+    causal = causal and query.shape[2] > 1
+    chosen = _backend(query, key, value, causal, scale, key_mask, cu_seqlens, backend, window, 0.0, True)
+    offered = getattr(chosen, "attention_passes", None)
+    return None if offered is None else offered(causal, scale, key_mask, cu_seqlens, window)
+
+
+def _is_large(query: Tensor, key: Tensor) -> bool:
+    return query.numel() >= LARGE or key.numel() >= LARGE
+
+
+def _backend(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: object, key_mask: Tensor | None,
+    cu_seqlens: Tensor | None, backend: str | None, window: int | None, dropout: object, trains: bool,
+) -> Any:  # fmt: skip
     batch, heads, q_len, dim = query.shape
     k_batch, kv_heads, k_len, k_dim = shape = key.shape
     dtype, device = query.dtype, query.device
@@ -59,21 +89,19 @@ def attention_step(
         and device == key.device == value.device
     ):
         return None
-    autocasts, is_large = is_any_autocast_enabled(), q_size >= LARGE or k_size >= LARGE
+    autocasts = is_any_autocast_enabled()
     if get_deterministic_algorithms() or is_transformed():
         return None
     if autocasts and (not autocast_is_on(device.type) or dtype is not torch.get_autocast_dtype(device.type)):
         return None
     if cu_seqlens is not None:
         checked_cu_seqlens(cu_seqlens, batch, q_len, device)
-    causal = causal and q_len > 1
-    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     features = (
         "causal" if causal else "",
         "unequal_lengths" if q_len == 1 else "",
         "short_query" if q_len <= SHORT_QUERY else "",
         "" if q_len % ROUND_LENGTH else "round_length",
-        "large" if is_large else "",
+        "large" if _is_large(query, key) else "",
         "backward" if trains else "",
         "" if key_mask is None else "key_mask",
         "" if cu_seqlens is None else "cu_seqlens",
@@ -82,12 +110,7 @@ def attention_step(
         "" if heads == kv_heads else "grouped_heads",
     )
     chosen = registry.select(("attention", device, dtype, dim, dim), features, backend)
-    if chosen.shares_masks and q_len > 1:
-        return None
-    planned = getattr(chosen, "planned_step", None)  # A backend may know a shorter way in this layout.
-    is_plainest = cu_seqlens is None and not (window or dropout or is_large or autocasts)
-    step = None if planned is None or not is_plainest else planned(query, key, causal, scale, key_mask, trains)
-    return step or functools.partial(_run, chosen, causal, scale, key_mask, cu_seqlens, window, dropout)
+    return None if chosen.shares_masks and q_len > 1 else chosen
 
 
 def _run(

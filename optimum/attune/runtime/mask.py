@@ -62,6 +62,7 @@ class Mask:
         self.request: Any = None  # what the forward pass asked for, should a checkpointed layer recompute
         self.plans: dict[Any, Any] | None = None  # its batch's
         self.step: Any = None  # how the last layer ran its attention, for the next one
+        self.passes: Any = None  # the same for a layer that is one autograd node
         self._for_backend: SharedMask | None = None
 
     def for_backend(self) -> SharedMask | None:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends.base import Passes
+
 
 def may_repeat(ids: np.ndarray, bounds: np.ndarray, least: int) -> bool:
     """False if fewer than `least` tokens can be in shared prefixes, as one token of each sequence shows."""
@@ -51,6 +53,29 @@ class Sharing(NamedTuple):
     def distinct(self, x: Tensor) -> Tensor:
         return _distinct(x, self.firsts)
 
+    def around(self, attention: Passes) -> Passes:
+        """From those of the whole sequences, attention's passes on the distinct tokens, `[1, N, H, D]`."""
+        sources, firsts = self
+
+        def forward(*heads: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+            out, kept = attention.forward(*[it.index_select(1, sources) for it in heads])
+            return out.index_select(1, firsts), kept
+
+        def backward(d_out: Tensor, *kept: Any) -> tuple[Tensor, ...]:
+            return _head_gradients(self, *attention.backward(_at_firsts(d_out, firsts, sources.shape[0]), *kept))
+
+        return Passes(forward, backward)
+
+
+def _head_gradients(sharing: Sharing, d_query: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """Of a query's copies only the first has a result that counts, and so a gradient."""
+    sources, firsts = sharing
+    return d_query.index_select(1, firsts), *[_summed(it, sources, firsts.shape[0]) for it in others]
+
+
+def _at_firsts(d_out: Tensor, firsts: Tensor, tokens: int) -> Tensor:
+    return d_out.new_zeros(1, tokens, *d_out.shape[2:]).index_copy_(1, firsts, d_out)
+
 
 def _summed(d_out: Tensor, sources: Tensor, tokens: int) -> Tensor:
     wide = d_out.to(torch.promote_types(d_out.dtype, torch.float32))
@@ -71,8 +96,6 @@ class _Spread(torch.autograd.Function):
 
 
 class _SpreadHeads(torch.autograd.Function):
-    """Of a query's copies only the first has a result that counts, and so a gradient."""
-
     @staticmethod
     def forward(ctx: Any, sharing: Sharing, *heads: Tensor) -> tuple[Tensor, ...]:
         ctx.sharing = sharing
@@ -80,8 +103,7 @@ class _SpreadHeads(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_heads: Tensor) -> tuple[Tensor | None, ...]:
-        (sources, firsts), (d_query, *others) = ctx.sharing, (it.transpose(1, 2) for it in d_heads)
-        found = d_query.index_select(1, firsts), *(_summed(it, sources, len(firsts)) for it in others)
+        found = _head_gradients(ctx.sharing, *(it.transpose(1, 2) for it in d_heads))
         return None, *(it.transpose(1, 2) for it in found)
 
 
@@ -90,12 +112,12 @@ class _Distinct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, firsts: Tensor) -> Tensor:
-        ctx.firsts, ctx.shape = firsts, x.shape
+        ctx.firsts, ctx.tokens = firsts, x.shape[1]
         return x.index_select(1, firsts)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
-        return d_out.new_zeros(ctx.shape).index_copy_(1, ctx.firsts, d_out), None
+        return _at_firsts(d_out, ctx.firsts, ctx.tokens), None
 
 
 # `Function.apply` without its Python half, which only serves transforms. Under those no batch is read.

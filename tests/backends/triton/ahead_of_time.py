@@ -136,7 +136,7 @@ def compile_layers(capability, width, heads, dim, turned, activation, joined=Fal
         kind = "offset" if joined else "rms"
         norm.forward(x, x[0], None, other, 1 / tokens, kind, False)
         norm.backward(x, x[0], x, other, 1 / tokens, kind, int(not joined))
-        rotary.forward(q, k, table, table, dtype, dtype, joined, joined, "first half" if joined else "channels")
+        rotary.forward(q, k, table, table, dtype, dtype, joined, joined, "first half" if joined else "channels", 2)
         hidden = glu.forward(x, other, activation, True)
         glu.backward(x, other, hidden, activation, True, out=other)
         if joined:

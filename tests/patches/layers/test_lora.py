@@ -49,9 +49,9 @@ def assert_same(patched, stock, limit=1e-4):
     ("family", "options"),
     [("llama", {}), ("qwen2", {"lora_dropout": 0.3, "bias": "all"}), ("phi3", {"use_rslora": True}), ("bert", {})],
 )
-def test_a_layer_with_adapters_is_still_two_nodes(family, options, device):
+def test_a_layer_with_adapters_is_still_one_node(family, options, device):
     stock, patched = pair(device, family, **options)
-    assert chains_in(assert_same(patched, stock)) == 2
+    assert chains_in(assert_same(patched, stock)) == 1 + (family == "bert")  # Its attention has dropout.
 
 
 def test_a_checkpointed_mlp_holds_five_wide_tensors_in_its_backward_pass(device, monkeypatch):
@@ -107,7 +107,7 @@ def test_float32_adapters_on_a_half_precision_base(autocast, device):
     truth = step(copy.deepcopy(stock).double())
     with torch.autocast(device.type, half, enabled=autocast):
         theirs, ours = step(stock), step(patched)
-    assert (ours[0].dtype, ours[1].dtype, chains_in(ours[0])) == (half, torch.float32, 2)
+    assert (ours[0].dtype, ours[1].dtype, chains_in(ours[0])) == (half, torch.float32, 1)
     assert all(
         relative_error(a, true) <= 2 * relative_error(b, true) for a, b, true in zip(ours, theirs, truth, strict=True)
     )
@@ -166,7 +166,7 @@ def test_a_quantised_base(bits, device, tmp_path):
     report = attune.patch(models[0], None if device.type == "cuda" else "triton", skip_padding=False)
     assert "LoRA" in str(report)
     out = assert_same(*models, limit=1e-4 if bits == 4 else 2e-2)  # With 8 bits the activations are rounded too.
-    assert (chains_in(out) == 2) == (bits == 4)
+    assert (chains_in(out) == 1) == (bits == 4)
 
 
 def test_a_trial_leaves_the_unmerging_to_the_real_layers(device, monkeypatch):

@@ -17,8 +17,8 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_tex
 FAMILIES += ("phi3", "olmo2", "granite", "cohere", "glm4", "phi", "arcee", "bert", "distilbert", "modernbert")
 
 
-def pair(family, device, skip_padding=None, **fields):
-    stock = tiny_model(family, "eager", **fields).to(device).train()
+def pair(family, device, skip_padding=None, attention="eager", **fields):
+    stock = tiny_model(family, attention, **fields).to(device).train()
     patched = copy.deepcopy(stock)
     attune.patch(patched, None if device.type == "cuda" else "triton", skip_padding=skip_padding)
     return stock, patched
@@ -34,7 +34,7 @@ def short_batch(model, padding=None):
 
 
 def chains_in(out, name="_ChainBackward"):
-    """How many lie on the way to `out`. A plain layer has one on each side of its attention."""
+    """How many lie on the way to `out`. A plain layer is one, or with a cache one on each side of its attention."""
     nodes = [out.grad_fn]
     for node in nodes:
         nodes += {it for it, _ in node.next_functions if it is not None and it not in nodes}
@@ -48,7 +48,7 @@ def chains_in(out, name="_ChainBackward"):
 def test_each_family_matches_stock_in_every_gradient(family, padding, device):
     stock, patched = pair(family, device, skip_padding=True)
     outs = [real_outputs(model, short_batch(stock, padding)) for model in (patched, stock)]
-    assert chains_in(outs[0]) == 4
+    assert chains_in(outs[0]) == (2 if "bert" in family else 4)  # Encoders fill no cache.
     assert relative_error(*outs) < 1e-5
     sum(map(loss_of, outs)).backward()
     for (name, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..base import Backend
+from ..base import Backend, Passes
 from .observers import unobserved
 from .refusals import second_derivative_refusal
 from .table import add_kernels, kernels_of
@@ -91,6 +91,23 @@ def attention_method(backend: str, kernels: Kernels | str) -> Callable[..., Tens
     return attention
 
 
+def passes_of(
+    backend: str, causal: bool, scale: float, key_mask: Tensor | None, cu_seqlens: Tensor | None, window: int | None
+) -> Passes:
+    """Those of an unobserved call, for kernels that autocast does not touch."""
+    kernels, options = kernels_of(backend, "attention"), (None, causal, scale, window, None, 0.0)
+
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        out, lse = kernels.forward(AttentionProblem(q, k, v, None, None, key_mask, cu_seqlens, *options))
+        return out, (out, lse, q, k, v, key_mask, cu_seqlens)
+
+    def backward(d_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *masks: Any) -> Any:
+        problem = AttentionProblem._make((q, k, v, None, None, *masks, *options))
+        return _kernel_gradients(backend, problem, out, lse, d_out, False)[:3]
+
+    return Passes(forward, backward)
+
+
 _TENSOR_FIELDS = 8
 _PROBLEM_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? key_mask, Tensor? cu_seqlens, Tensor? seed, "
@@ -145,15 +162,19 @@ def _gradients(ctx: Any, d_out: Tensor, needs_d_sinks: bool, needs_d_bias: bool)
     """The gradients of q, k, v, sinks and bias."""
     out, lse, *tensors = ctx.saved_tensors
     problem = AttentionProblem(*tensors, *ctx.options)
-    if unobserved(d_out, out) and not torch.is_grad_enabled():
-        kernels = kernels_of(ctx.backend, "attention")
-        d_q, d_k, d_v, d_bias = kernels.backward(problem, out, lse, d_out, needs_d_bias)
-    else:
-        d_q, d_k, d_v, d_bias = _backward_op(ctx.backend, out, lse, d_out, needs_d_bias, *problem)
+    d_q, d_k, d_v, d_bias = _kernel_gradients(ctx.backend, problem, out, lse, d_out, needs_d_bias)
     d_sinks = None
     if needs_d_sinks and problem.sinks is not None:
         d_sinks = -row_shift_gradient(problem.sinks, out, lse, d_out).sum(dim=(0, 2)).to(problem.sinks.dtype)
     return d_q, d_k, d_v, d_sinks, d_bias if needs_d_bias else None
+
+
+def _kernel_gradients(
+    backend: str, problem: AttentionProblem, out: Tensor, lse: Tensor, d_out: Tensor, needs_d_bias: bool
+) -> tuple[Any, ...]:
+    if unobserved(d_out, out) and not torch.is_grad_enabled():
+        return kernels_of(backend, "attention").backward(problem, out, lse, d_out, needs_d_bias)
+    return _backward_op(backend, out, lse, d_out, needs_d_bias, *problem)
 
 
 def row_shift_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The project's own Triton kernels. Nothing here imports Triton until a call could run on it."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,7 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ..base import Backend, Call
-from ..kernels.attention import AttentionProblem, attention_method, with_positive_scale
+from ..kernels.attention import AttentionProblem, attention_method, passes_of, with_positive_scale
 from ..kernels.recurrence import recurrence_method
 from ..kernels.refusals import transform_reasons
 from ..kernels.table import kernels_of
@@ -33,6 +34,7 @@ class TritonBackend(LayerKernels, DeltaLayerKernels, Chains, TritonDecoding, Tri
     gsa = recurrence_method(name, "gsa", f"{__name__}.recurrences.gsa")
     _delta_rule = recurrence_method(name, "gated_delta_rule", f"{__name__}.recurrences.gated_delta_rule")
     _attention = attention_method(name, f"{__name__}.attention.launchers")
+    attention_passes = staticmethod(functools.partial(passes_of, name))
 
     def reasons(self, call: Call) -> list[str]:
         reasons = _device_reasons(call.device)

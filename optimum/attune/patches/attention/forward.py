@@ -21,7 +21,7 @@ from .recompute import request_for, weights_are_collected
 
 STOCK = "attention"  # the setting that names the implementation that was replaced
 OLD_SETTING = "_attune_attention"  # where pickles of the first format hold the backend and that name
-_OWN = "own"
+OWN = "own"
 TRIAL = "attune_trial"  # on a stand-in for a layer: the function that takes the place of attention
 EXTRAS = frozenset({"position_bias", "s_aux", "sinks", "indices", "softcap", "cu_seq_lens_q"})
 _differences: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -61,7 +61,7 @@ def attention_forward(
         weights_are_collected() if request is None else request.weights
     )
     is_counted = is_patched and not torch.compiler.is_compiling()
-    is_ours = not (wants_weights or stock == _OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
+    is_ours = not (wants_weights or stock == OWN or query.ndim != 4 or isinstance(options.get("scaling"), Tensor))
     has_bias = options.get("position_bias") is not None
     # Keys are hidden from sdpa with a finite number too, by a mask that a model makes and wherever there is a bias.
     is_finite = stock == "eager" or has_bias or (isinstance(mask, Tensor) and not _is_sparse(type(module)))
@@ -130,14 +130,22 @@ def _step(
     call += scale, dropout, backend, trains, autocast  # type: ignore[assignment]
     if mask.step is not None and mask.step[0] == call:
         return mask.step[1]
-    step, key_mask, cu_seqlens, k_len = None, mask.key_mask, mask.cu_seqlens, mask.key_count
-    fits = key.ndim == 4 and mask.shape == (key.shape[0], 1, query.shape[2], k_len) and key.shape[2] == k_len
-    is_here = all(it is None or it.device == query.device for it in (key_mask, cu_seqlens))
-    if fits and is_here and (cu_seqlens is None or key.shape[0] == 1):
-        window = mask.window if (mask.window or k_len) < k_len else None
-        step = attention_step(query, key, value, mask.causal, scale, key_mask, cu_seqlens, backend, window, dropout)
+    step = None
+    if (arguments := step_arguments(query, key, mask)) is not None:
+        step = attention_step(query, key, value, scale=scale, backend=backend, dropout=dropout, **arguments)
     mask.step = call, step
     return step
+
+
+def step_arguments(query: Tensor, key: Tensor, mask: Mask) -> dict[str, Any] | None:
+    """The mask as a step takes it, if it fits these tensors as it is."""
+    key_mask, cu_seqlens, k_len = mask.key_mask, mask.cu_seqlens, mask.key_count
+    fits = key.ndim == 4 and mask.shape == (key.shape[0], 1, query.shape[2], k_len) and key.shape[2] == k_len
+    is_here = all(it is None or it.device == query.device for it in (key_mask, cu_seqlens))
+    if not fits or not is_here or (cu_seqlens is not None and key.shape[0] != 1):
+        return None
+    window = mask.window if (mask.window or k_len) < k_len else None
+    return {"causal": mask.causal, "key_mask": key_mask, "cu_seqlens": cu_seqlens, "window": window}
 
 
 def _attend(
@@ -253,11 +261,11 @@ def _as_sdpa_reads_it(mask: Tensor | Mask | None, is_causal: bool, query: Tensor
 def _without_state(module: nn.Module) -> tuple[str | None, str]:
     """The backend and the stock implementation of a model that was loaded by our name and not patched."""
     if hasattr(module, TRIAL):
-        return None, _OWN
+        return None, OWN
     if (old := getattr(module, OLD_SETTING, None)) is not None:
         return old[0], old[1]
     stock = _default_of(type(module))
-    return None, _OWN if stock == "eager" and not torch.compiler.is_compiling() and _differs(module) else stock
+    return None, OWN if stock == "eager" and not torch.compiler.is_compiling() and _differs(module) else stock
 
 
 @torch.compiler.assume_constant_result

@@ -10,15 +10,17 @@ from transformers import EncoderDecoderCache
 
 from ... import _compat
 from ...ops._cached_attention import cached_attention_backend
+from ...ops._chain import Callee
 from ...ops._fusing import fusing_backend
 from ...ops._rotary import RotaryStyle, rotary
 from ...runtime.mask import Mask
 from ...runtime.slots import Slots
 from ..attention.forward import EXTRAS, attention_forward
+from ..attention.passes import may_have_passes, passes_for
 from ..calls import parameters_of
 from ..configs import NAME
 from .parts import Fusing
-from .program import Builder
+from .program import Builder, Call
 
 CACHE_NAMES = ("cache", "past_key_values")
 TABLES, MASK = "position_embeddings", "attention_mask"
@@ -80,11 +82,13 @@ def emit_attention(
         attend, heads = functools.partial(_attend_token, attend), [tables, *heads]
     elif plan.rotary is not None:
         cos, sin = builder.emit(_pair, [tables], results=2, comes_first=True)
-        turn, step = functools.partial(_turned, plan.rotary), ("rotary", (), plan.rotary)
+        turn, step = functools.partial(_turned, plan.rotary), ("rotary", (), plan.rotary, 2)
         heads[:2] = builder.emit(turn, [*heads[:2], cos, sin], step, results=2, label="rotary embedding")
     is_function = not (builder.is_token or plan.learned or plan.options[training].get("dropout"))
-    inputs, variables = [owner, *heads, mask, cache, *given.values()], slice(1, 4) if is_function else None
-    out, weights = builder.emit(attend, inputs, results=2, is_pure=False, variables=variables)
+    call = Call(slice(1, 4), functools.partial(_callee, attend)) if is_function else None
+    out, weights = builder.emit(
+        attend, [owner, *heads, mask, cache, *given.values()], results=2, is_pure=False, call=call
+    )
     out = builder.emit(_merge, [out], ("merge", ()))
     for name in plan.outputs:
         out = child(name, out)
@@ -122,6 +126,19 @@ def _attend(
     if plan.learned:
         options = options | {option: getattr(attention, name) for option, name in plan.learned.items()}
     return attention_forward(attention, q, k, v, mask, **kwargs | options)
+
+
+def _callee(attend: Any, needs_passes: bool, attention: Any, mask: Any, cache: Any, *others: Any) -> Callee | None:
+    """`attend` as a function of `[B, T, H, D]`."""
+    if needs_passes and not may_have_passes(mask):
+        return None
+    _, options, names = attend.args
+    options = dict(zip(names, others, strict=True)) | options
+
+    def run(*heads: Tensor) -> Tensor:
+        return attend(None, attention, *[it.transpose(1, 2) for it in heads], mask, cache, *others)[0]
+
+    return Callee(run, lambda q, k, v: passes_for(attention, q, k, v, mask, options))
 
 
 def _attend_token(

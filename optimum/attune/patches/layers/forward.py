@@ -128,7 +128,7 @@ def _kind(pair: tuple[Any, ...], x: Tensor) -> Any:
     if len(pair) != 2 or type(cos := pair[0]) is not Tensor or type(sin := pair[1]) is not Tensor:
         return tuple
     shape = cos.shape
-    fits = len(shape) == 3 == x.ndim and shape == sin.shape and shape[1] == x.shape[1] and shape[0] in (1, len(x))
+    fits = len(shape) == 3 == x.ndim and shape == sin.shape and shape[1] == x.shape[1] and shape[0] in (1, x.shape[0])
     return shape[2] if fits and cos.dtype is sin.dtype and not (cos.requires_grad or sin.requires_grad) else tuple
 
 

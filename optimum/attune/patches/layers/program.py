@@ -6,12 +6,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...ops._chain import Chain, Step, chain_backend
+from ... import _compat
+from ...ops._chain import Callee, Chain, Step, chain_backend
 from ...runtime.mask import Mask
 from ..calls import CONSTANTS
 from .parts import Fusing, parameter
+from .whole import on_rows, token_major
 
 _HIDDEN = 1  # the register of a layer's first argument, which a recomputed chain must have as its first input
+
+
+class Call(NamedTuple):
+    """How an instruction that is no step, has no weights and draws nothing can be part of a whole layer's chain."""
+
+    variables: slice  # the inputs that its first result is differentiated by. Only modules come before them.
+    # From whether it is of use only with passes, and the other inputs. Its variables are [B, T, H, D].
+    callee: Callable[..., Callee | None]
 
 
 class Instruction(NamedTuple):
@@ -23,9 +33,7 @@ class Instruction(NamedTuple):
     step: Step | None = None  # The same for a chain, if it can be part of one. It also reads parameters.
     is_pure: bool = True  # Otherwise it runs even if nothing reads its outputs.
     label: str = ""  # what it fuses, for the report
-    # For one that is no step, has no weights and draws nothing: the inputs that its first result is differentiated by.
-    # Only modules come before them.
-    variables: slice | None = None
+    call: Call | None = None
 
 
 class _Segment(NamedTuple):
@@ -37,13 +45,13 @@ class _Segment(NamedTuple):
 
 
 class _Whole(NamedTuple):
-    """A checkpointed program as one chain."""
+    """A program as one chain."""
 
     chain: Chain
     first: tuple[Instruction, ...]  # They come before it, and have no gradient.
     values: tuple[int, ...]
     parameters: tuple[tuple[nn.Module, str], ...]
-    calls: tuple[Instruction, ...]  # They give the chain's last inputs.
+    calls: tuple[tuple[Any, ...], ...]  # For each of the last inputs: a `callee`, its modules and its other inputs.
 
 
 class Program(NamedTuple):
@@ -54,9 +62,15 @@ class Program(NamedTuple):
     result: int | tuple[int, ...]
     labels: frozenset[str]
     whole: _Whole | None
+    is_checkpointed: bool
 
     def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         values = [module, *arguments, *self.rest]
+        if fusing is not None and fusing.chains and self.whole is not None and not self.is_checkpointed:
+            # A checkpoint's two runs must save the same tensors, and only the second would know if a call has passes.
+            is_hooked = _compat.top_saved_tensors_default_hooks(False) is not None
+            if not is_hooked and (out := self._run_whole(values, fusing, "chain")) is not None:
+                return out
         chains = fusing is not None and (fusing.chains or fusing.is_token)
         for segment in self.segments:
             if chains and segment.chain is not None and _ran_as_node(segment, values, fusing):  # type: ignore[arg-type]
@@ -75,25 +89,25 @@ class Program(NamedTuple):
         """As `run` under a checkpoint, but as one node that keeps only its inputs. None if it cannot be."""
         if self.whole is None or fusing is None or not fusing.chains:
             return None
-        chain, first, registers, parameters, calls = self.whole
-        values = [module, *arguments, *self.rest]
+        return self._run_whole([module, *arguments, *self.rest], fusing, "recomputed_chain")
+
+    def _run_whole(self, values: list[Any], fusing: Fusing, method: str) -> Any:
+        chain, first, registers, parameters, calls = self.whole  # type: ignore[misc]
+        read, callees = values.__getitem__, []
+        for callee, modules, others in calls:
+            given = list(map(read, others))
+            if not all(map(_is_constant, given)):  # It might need a gradient.
+                return None
+            if (found := callee(method == "chain", *map(read, modules), *given)) is None:
+                return None
+            callees.append(found)
         for it in first:
-            values[it.outputs[0] : it.outputs[-1] + 1] = it.function(fusing, *[values[at] for at in it.inputs])
-        tensors = [values[it] for it in registers] + [parameter(*it) for it in parameters]
-        functions = [_bound(it, fusing, [values[at] for at in it.inputs]) for it in calls]
-        if None in functions or (backend := chain_backend(fusing.request, chain, tensors, "recomputed_chain")) is None:
+            values[it.outputs[0] : it.outputs[-1] + 1] = it.function(fusing, *map(read, it.inputs))
+        tensors = [*map(read, registers), *itertools.starmap(parameter, parameters)]
+        if (backend := chain_backend(fusing.request, chain, tensors, method)) is None:
             return None
-        results = backend.recomputed_chain(chain, *tensors, *functions)
+        results = getattr(backend, method)(chain, *tensors, *callees)
         return results[0] if isinstance(self.result, int) else results
-
-
-def _bound(call: Instruction, fusing: Fusing, values: list[Any]) -> Callable[..., Tensor] | None:
-    """Its first result as a function of its variables. None if another input might need a gradient."""
-    span: Any = call.variables
-    modules, others = values[: span.start], values[span.stop :]
-    if not all(map(_is_constant, others)):
-        return None
-    return lambda *variables: call.function(fusing, *modules, *variables, *others)[0]
 
 
 def _is_constant(value: object) -> bool:
@@ -104,7 +118,7 @@ def _is_constant(value: object) -> bool:
 
 def _ran_as_node(segment: _Segment, values: list[Any], fusing: Fusing) -> bool:
     chain: Any = segment.chain
-    tensors = [values[it] for it in segment.values] + [parameter(*it) for it in segment.parameters]
+    tensors = [*map(values.__getitem__, segment.values), *itertools.starmap(parameter, segment.parameters)]
     method = "token_chain" if fusing.is_token else "chain"
     if (backend := chain_backend(fusing.request, chain, tensors, method)) is None:
         return False
@@ -144,7 +158,7 @@ class Builder:
     def emit(
         self, function: Callable[..., Any], inputs: Sequence[int], step: tuple[Any, ...] | None = None, *,
         results: int = 1, is_pure: bool = True, label: str = "", comes_first: bool = False,
-        variables: slice | None = None,
+        call: Call | None = None,
     ) -> Any:  # fmt: skip
         """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options.
 
@@ -153,7 +167,7 @@ class Builder:
         inputs = tuple(map(self.current, inputs))
         outputs = tuple(self.constant(...) for _ in range(results))
         chained = None if step is None else Step(step[0], (*inputs, *step[1]), outputs, step[2:])
-        instruction = Instruction(function, inputs, outputs, chained, is_pure, label, variables)
+        instruction = Instruction(function, inputs, outputs, chained, is_pure, label, call)
         self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
         self._first += [instruction] * comes_first
         self._makers.update(dict.fromkeys(outputs, instruction))
@@ -178,7 +192,7 @@ class Builder:
             if not it.is_pure or not live.isdisjoint(it.outputs):
                 kept.append((it, tuple({*it.inputs, *it.outputs} - live)))
                 live.update(it.inputs)
-        whole = self._whole([it for it, _ in reversed(kept)], result) if is_checkpointed else None
+        whole = self._whole([it for it, _ in reversed(kept)], result, is_checkpointed)
         if is_checkpointed:
             # A recomputation stops at the last saved tensor. torch saves before a product, and a chain after it.
             tail = len(
@@ -192,27 +206,39 @@ class Builder:
             self._segment(group, [it for later in groups[at + 1 :] for it, _ in later], results)
             for at, group in enumerate(groups)
         )
-        return Program(tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""}, whole)
+        return Program(
+            tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""}, whole, is_checkpointed
+        )
 
-    def _whole(self, instructions: list[Instruction], result: int | tuple[int, ...]) -> _Whole | None:
+    def _whole(
+        self, instructions: list[Instruction], result: int | tuple[int, ...], is_recomputed: bool
+    ) -> _Whole | None:
         first = tuple(itertools.takewhile(self._first.__contains__, instructions))
         steps, calls = [], {}
+        unmade: list[int] = []
         for it in instructions[len(first) :]:
-            if it.variables is not None:
-                calls[function := self.constant(None)] = it
-                steps.append(Step("call", (function, *it.inputs[it.variables]), it.outputs[:1], ()))
-            elif it.step is None or it.step.kind == "dropout":
+            if it.call is not None:
+                callee, span = self.constant(None), it.call.variables
+                calls[callee] = it.call.callee, it.inputs[: span.start], it.inputs[span.stop :]
+                steps.append(Step("call", (callee, *it.inputs[span]), it.outputs[:1], ()))
+                unmade += it.outputs[1:]
+            elif it.step is None or (is_recomputed and it.step.kind == "dropout"):
                 return None
             else:
                 steps.append(it.step)
+        if not calls and not is_recomputed:  # It is one chain as it is.
+            return None
         made, values, parameters = self._registers(steps)
         outputs = (result,) if isinstance(result, int) else result
         values = [it for it in values if it not in calls]
-        others = {at for it in calls.values() for at in it.inputs if at not in it.inputs[it.variables]}  # type: ignore[index]
+        others = {at for _, *inputs in calls.values() for part in inputs for at in part}
         # Only a call's first result is made, and only its variables come from the chain.
-        is_closed = others.isdisjoint(made) and all(set(it.outputs).isdisjoint(values) for it in calls.values())
+        is_closed = others.isdisjoint(made) and set(unmade).isdisjoint(values)
         if not is_closed or not set(outputs) <= set(made) or values[0] != _HIDDEN:
             return None
+        steps, tables = token_major(steps), {at for it in first for at in it.outputs}
+        if calls and all(self.is_none(it) or it in tables for it in values[1:]):
+            steps, outputs = on_rows(steps, _HIDDEN, outputs, lambda: self.constant(...))
         chain = self._chain(steps, (*values, *parameters, *calls), outputs)
         return _Whole(chain, first, tuple(values), tuple(map(self._parameters.get, parameters)), tuple(calls.values()))  # type: ignore[arg-type]
 

@@ -134,8 +134,8 @@ def forward(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
     call = _Call(problem)
     (spec, launch), programs, splits, blocks, section = _forward_launch(call, problem)
     batch, q_len, heads = call.batch, call.q_len, call.heads
-    out = call.q.new_empty((batch, q_len, heads, spec.value_dim))
-    lse = call.q.new_empty((batch, heads, q_len), dtype=torch.float32)
+    out = call.q.new_empty(batch, q_len, heads, spec.value_dim)
+    lse = call.q.new_empty(batch, heads, q_len, dtype=torch.float32)
     partials = lse if spec.decode else None  # Unsplit, it is not written; a pointer keeps it the same compiled kernel.
     if splits > 1:
         partials = lse.new_empty((batch * heads * q_len, splits, spec.value_dim + 1 + spec.bias))
@@ -190,7 +190,7 @@ def backward(
     d_out_parts = _loadable(d_out, spec.align)
     lanes, blocks = call.batch * call.heads, call.blocks(call.q_len, spec.block_m)
     d_q = _dense_like(call.q)
-    row_stats = lse.new_empty((lanes, spec.row_stats * blocks * spec.block_m))
+    row_stats = lse.new_empty(lanes, spec.row_stats * blocks * spec.block_m)
     launch(
         lanes * blocks, 1, *call.leading_arguments, *d_out_parts, *_descriptors(spec, spec.block_n, call.k, call.v),
         problem.sinks.contiguous() if spec.bias and problem.sinks is not None else None,

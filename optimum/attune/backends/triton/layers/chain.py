@@ -24,13 +24,14 @@ class _Chain(Function):
         ctx.chain, ctx.schedule = chain, schedule_of(chain, ctx.needs_input_grad[1:])
         run = ForwardPass(chain, tensors, ctx.schedule.wanted)
         saved, ctx.ends, ctx.shapes = _run_steps(ctx.schedule, run)
+        ctx.notes = run.notes
         _save(ctx, saved, run)
         return _results(ctx, run)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
         saved = _saved(ctx)
-        return None, *_once(lambda: _gradients(ctx, saved, ctx.ends, d_results), d_results, saved)
+        return None, *_once(lambda: _gradients(ctx, saved, ctx.ends, ctx.notes, d_results), d_results, saved)
 
 
 class _RecomputedChain(Function):
@@ -53,8 +54,11 @@ class _RecomputedChain(Function):
 
         def gradients() -> Gradients:
             with torch.autocast(inputs[0].device.type, ctx.autocast, ctx.autocast is not None):
-                saved, ends, _ = _run_steps(schedule, ForwardPass(ctx.chain, inputs, schedule.wanted, schedule.unread))
-            return _gradients(ctx, saved, ends, d_results)
+                run = ForwardPass(ctx.chain, inputs, schedule.wanted, schedule.unread)
+                saved, ends, _ = _run_steps(schedule, run)
+            notes = run.notes
+            del run  # It holds copies that only `saved` should.
+            return _gradients(ctx, saved, ends, notes, d_results)
 
         return None, *_once(gradients, d_results, inputs)
 
@@ -63,10 +67,10 @@ def _run_steps(schedule: Schedule, run: ForwardPass) -> tuple[list[Any], list[in
     """What the backward functions get, where each one's share of that ends, and the shapes of the gradients."""
     values, keeps = run.values, run.keeps
     saved: list[Any] = []
-    ends, shapes = [0], {it: values[it].shape for it in schedule.wanted_inputs}
-    for forward, step, read, is_single, backward, spent in schedule.entries:
-        results, kept = forward(run, step, read(values)) if is_single else forward(run, step, *read(values))
-        for at, register in enumerate(step.outputs):
+    ends, shapes = [0], {it: values[it].shape for it in schedule.shaped_inputs}
+    for forward, step, read, outputs, backward, spent in schedule.entries:
+        results, kept = forward(run, step, *read(values))
+        for at, register in outputs:
             result = values[register] = results[at]
             if backward is not None and result is not None:
                 shapes[register] = result.shape
@@ -105,11 +109,14 @@ def _saved(ctx: Any) -> list[Any]:
     return [saved[it] if type(it) is int else it for it in places]
 
 
-def _gradients(ctx: Any, saved: list[Any], ends: list[int], d_results: Sequence[Tensor | None]) -> Gradients:
+def _gradients(
+    ctx: Any, saved: list[Any], ends: list[int], notes: dict[int, Any], d_results: Sequence[Tensor | None]
+) -> Gradients:
     """It empties `saved` step by step, which frees what a checkpoint has computed again."""
     chain, (entries, wanted, flat, *_) = ctx.chain, ctx.schedule
     given = {register: it for register, it in zip(chain.outputs, d_results, strict=True) if it is not None}
-    run = BackwardPass(launchers() if unobserved(*given.values()) else OPERATIONS, wanted, flat, ctx.shapes, given)
+    kernels = launchers() if unobserved(*given.values()) else OPERATIONS
+    run = BackwardPass(kernels, wanted, flat, ctx.shapes, notes, given)
     with _compat.DisableAutocast():
         for (_, step, _, _, backward, _), start in zip(entries[::-1], ends[-2::-1], strict=True):
             if backward is not None and not given.keys().isdisjoint(step.outputs):

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launching import ceil_div, dense, kernel, launch
-from .results import empty_glu, empty_glu_gradients
+from .results import dense_like, empty_glu, empty_glu_gradients
 
 TILE = 1024
 
@@ -120,7 +120,7 @@ def backward_in_place(gate: Tensor, up: Tensor | None, d_out: Tensor, name: str,
     if up is None or d_out.dtype is not up.dtype:
         return backward(gate, up, d_out, name, gated)
     d_out = dense(d_out)
-    return _fill([gate.new_empty(gate.shape), d_out], gate, up, d_out, name, gated, None)
+    return _fill([dense_like(gate), d_out], gate, up, d_out, name, gated, None)
 
 
 def _fill(

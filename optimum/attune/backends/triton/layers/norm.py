@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launching import card, ceil_div, dense, kernel, launch
-from .results import empty_norm
+from .results import dense_like, empty_norm
 from .sums import column_sums
 
 TILE = 2048  # elements, unless one row is longer
@@ -130,10 +130,10 @@ def backward(
     spec, stream = _spec(stream.shape[-1], kind, sums), dense(stream)
     rows = stream.numel() // spec.width
     programs = tiles = ceil_div(rows, spec.rows)
-    d_x, parts = stream.new_empty(stream.shape), None
+    d_x, parts = dense_like(stream), None
     if sums:
         programs = min(tiles, card(stream.device).multiprocessors * BACKWARD_WARPS // spec.warps)
-        parts = stream.new_empty((programs, sums, spec.width), dtype=torch.float32)
+        parts = stream.new_empty(programs, sums, spec.width, dtype=torch.float32)
     tensors = (stream, dense(weight), dense(d_out), None if d_stream is None else dense(d_stream), d_x, parts)
     launch(norm_backward_kernel, programs, spec, tensors, rows, tiles, eps)
     return [d_x] if parts is None else [d_x, column_sums(parts, weight.dtype)]

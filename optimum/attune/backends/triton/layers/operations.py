@@ -48,7 +48,7 @@ _rotary_op = _define(
     "rotary",
     "forward",
     "(Tensor q, Tensor k, Tensor cos, Tensor sin, ScalarType q_dtype, ScalarType k_dtype, bool transposed, "
-    "bool interleaved, str tables) -> (Tensor, Tensor)",
+    "bool interleaved, str tables, int token_axis) -> (Tensor, Tensor)",
     results.empty_rotary,
 )
 _glu_op = _define(
@@ -150,7 +150,7 @@ def _save_rotary(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _rotary_gradients(ctx: Any, d_q: Tensor, d_k: Tensor) -> Gradients:
-    return *_for_backward(d_q, d_k).rotary(d_q, d_k, *ctx.saved_tensors, *ctx.options), *[None] * 7
+    return *_for_backward(d_q, d_k).rotary(d_q, d_k, *ctx.saved_tensors, *ctx.options), *[None] * 8
 
 
 class _Rotary(Function):
@@ -236,7 +236,7 @@ class LayerKernels:
 
     def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, style: RotaryStyle) -> tuple[Tensor, Tensor]:
         dtypes = (x.dtype if style.keeps_dtype else results.promoted(x.dtype, cos.dtype) for x in (q, k))
-        inputs = (q, k, cos, sin, *dtypes, False, *style[:2])
+        inputs = (q, k, cos, sin, *dtypes, False, *style[:2], 2)
         if not unobserved(q, k):
             return _rotary_op(*inputs)
         return (_apply_rotary if torch.is_grad_enabled() else launchers().rotary)(*inputs)

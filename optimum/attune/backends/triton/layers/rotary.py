@@ -90,25 +90,29 @@ def _spec(
     return Spec(q_heads, k_heads, q_block, k_block, dim, turned // 2, half_block, rest_block, unit, transposed, *places)
 
 
-def _by_token(x: Tensor, unit: int) -> tuple[Tensor, int]:
-    """[B, H, T, D] as evenly spaced tokens, and their distance in units. A projection's result is not copied."""
-    (batch, heads, tokens, dim), (batch_stride, head_stride, token_stride, stride) = x.shape, x.stride()
+def _by_token(x: Tensor, unit: int, token_axis: int) -> tuple[Tensor, int]:
+    """As evenly spaced tokens, and their distance in units. A projection's result is not copied."""
+    if token_axis == 1:
+        (batch, tokens, heads, dim), (batch_stride, token_stride, head_stride, stride) = x.shape, x.stride()
+    else:
+        (batch, heads, tokens, dim), (batch_stride, head_stride, token_stride, stride) = x.shape, x.stride()
     pitch = token_stride if tokens > 1 else batch_stride if batch > 1 else 0
     is_even = (batch == 1 or batch_stride == tokens * pitch) and (heads == 1 or head_stride == dim) and stride == 1
     if is_even and pitch % unit == 0 and x.data_ptr() % 16 == 0:
         return x, pitch // unit
-    return dense(x.transpose(1, 2)), heads * dim // unit
+    return dense(x.transpose(1, token_axis)), heads * dim // unit
 
 
 def forward(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, transposed: bool,
-    interleaved: bool, tables: str,
+    interleaved: bool, tables: str, token_axis: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The transposed map takes the results' gradients to those of the inputs."""
-    results = empty_rotary(q, k, cos, sin, q_dtype, k_dtype)
-    (batch, heads, tokens, dim), (table_batch, _, table_width) = q.shape, cos.shape
-    spec = _spec(heads, k.shape[1], dim, table_width, transposed, interleaved, tables)
-    (q, q_pitch), (k, k_pitch) = _by_token(q, spec.unit), _by_token(k, spec.unit)
+    """On [B, H, T, D] or [B, T, H, D]. The transposed map takes the results' gradients to those of the inputs."""
+    results = empty_rotary(q, k, cos, sin, q_dtype, k_dtype, transposed, interleaved, tables, token_axis)
+    shape, head_axis, (table_batch, _, table_width) = q.shape, 3 - token_axis, cos.shape
+    batch, tokens = shape[0], shape[token_axis]
+    spec = _spec(shape[head_axis], k.shape[head_axis], shape[3], table_width, transposed, interleaved, tables)
+    (q, q_pitch), (k, k_pitch) = _by_token(q, spec.unit, token_axis), _by_token(k, spec.unit, token_axis)
     tensors = (q, k, dense(cos), dense(sin), *results)
     launch(rotary_kernel, batch * tokens, spec, tensors, q_pitch, k_pitch, table_batch * tokens)
     return results

@@ -12,8 +12,8 @@ from .steps import BACKWARD, FORWARD, GRADIENTS_READ, TAKES_ROWS
 class Entry(NamedTuple):
     forward: Callable[..., Any]
     step: Step
-    read: Callable[[dict[int, Any]], Any]  # It gives the inputs' values, or the value of a single one.
-    is_single: bool
+    read: Callable[[dict[int, Any]], tuple[Any, ...]]  # It gives the inputs' values.
+    outputs: tuple[tuple[int, int], ...]  # each result's place and register
     backward: Callable[..., None] | None  # None where no gradient passes
     spent: tuple[int, ...]  # the registers that nothing reads after it
 
@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     entries: tuple[Entry, ...]
     wanted: frozenset[int]  # the registers that get a gradient,
     flat: frozenset[int]  # those whose gradient may come as rows,
-    wanted_inputs: tuple[int, ...]  # and those that the chain is given
+    shaped_inputs: tuple[int, ...]  # and those of the chain's inputs whose gradient must be given their shape
     unread: frozenset[int]  # the results that no backward function depends on
 
 
@@ -39,11 +39,18 @@ def _schedule(chain: Chain, needs_gradient: tuple[bool, ...]) -> Schedule:
     live, entries = {*chain.inputs, *chain.outputs}, []
     for step in reversed(chain.steps):
         backward = BACKWARD[step.kind] if step.outputs[0] in wanted else None
-        read, spent = operator.itemgetter(*step.inputs), tuple({*step.inputs, *step.outputs} - live)
-        entries.append(Entry(FORWARD[step.kind], step, read, len(step.inputs) == 1, backward, spent))
+        outputs, spent = tuple(enumerate(step.outputs)), tuple({*step.inputs, *step.outputs} - live)
+        entries.append(Entry(FORWARD[step.kind], step, _reader(step.inputs), outputs, backward, spent))
         live.update(step.inputs)
     flat = frozenset(it.outputs[0] for it in chain.steps if it.kind in TAKES_ROWS)
-    return Schedule(tuple(reversed(entries)), frozenset(wanted), flat, inputs, _unread(chain))
+    weights = {it for step in chain.steps if step.kind in ("linear", "glu") for it in step.inputs[2:]}
+    shaped = tuple(it for it in inputs if it not in weights)
+    return Schedule(tuple(reversed(entries)), frozenset(wanted), flat, shaped, _unread(chain))
+
+
+def _reader(registers: tuple[int, ...]) -> Callable[[dict[int, Any]], tuple[Any, ...]]:
+    first = registers[0]
+    return operator.itemgetter(*registers) if len(registers) > 1 else lambda values: (values[first],)
 
 
 def _unread(chain: Chain) -> frozenset[int]:

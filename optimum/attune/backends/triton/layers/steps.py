@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import linear
 
 from .... import _compat
-from ...base import Chain, Step
+from ...base import Callee, Chain, Step
 from ...kernels.observers import saving_is_hooked, unobserved
 from .operations import OPERATIONS, Kernels, launchers
 from .results import promoted
@@ -26,6 +26,7 @@ class ForwardPass:
         self.given, self.keeps = chain.inputs, keeps
         self.wanted = wanted  # the registers that get a gradient
         self.unread = unread  # These results are left out.
+        self.notes: dict[int, Any] = {}  # by a step's first result: what its backward function needs besides tensors
         self.autocast = None
         if _compat.is_any_autocast_enabled() and torch.is_autocast_enabled(device := inputs[0].device.type):
             self.autocast = torch.get_autocast_dtype(device)
@@ -63,9 +64,9 @@ class BackwardPass:
 
     def __init__(
         self, kernels: Kernels, wanted: frozenset[int], flat: frozenset[int], shapes: dict[int, Any],
-        found: dict[int, Tensor],
+        notes: dict[int, Any], found: dict[int, Tensor],
     ) -> None:  # fmt: skip
-        self.kernels, self.wanted, self.flat, self.shapes = kernels, wanted, flat, shapes
+        self.kernels, self.wanted, self.flat, self.shapes, self.notes = kernels, wanted, flat, shapes, notes
         self.found = found  # each register's gradient so far
         self.own: set[int] = set()  # Nothing else holds these gradients, so a step may write to them.
 
@@ -108,8 +109,9 @@ def _as_rows(d_out: Tensor, weight: Tensor) -> Tensor:
     return _rows(d_out if d_out.dtype is weight.dtype else d_out.to(weight.dtype))
 
 
-def _linear(run: ForwardPass, step: Step, *tensors: Any) -> Any:
-    x, update, weight, bias = tensors if run.autocast is None else map(run.narrowed, step.inputs, tensors)
+def _linear(run: ForwardPass, step: Step, x: Any, update: Any, weight: Any, bias: Any) -> Any:
+    if run.autocast is not None:
+        x, update, weight, bias = map(run.narrowed, step.inputs, (x, update, weight, bias))
     kept = x if step.inputs[2] in run.wanted else None, weight
     if step.outputs[0] in run.unread:
         return (None,), kept
@@ -165,7 +167,7 @@ def _norm(run: ForwardPass, step: Step, x: Tensor, residual: Tensor | None, weig
     eps, kind, autocasts = step.options
     if residual is not None and residual.shape != x.shape:
         x, residual = torch.broadcast_tensors(x, residual)
-    if weight.shape != x.shape[-1:] or (bias is not None and bias.shape != weight.shape):
+    if weight.shape != (x.shape[-1],) or (bias is not None and bias.shape != weight.shape):
         raise RuntimeError(f"a norm with a weight of shape {list(weight.shape)} is given {list(x.shape)}")
     found = run.kernels.norm(x, weight, bias, residual, eps, kind, autocasts and x.is_cuda and run.autocast is not None)
     stream = x if residual is None else found[1]
@@ -190,7 +192,8 @@ def _glu(run: ForwardPass, step: Step, gate: Tensor, up: Tensor | None, weight: 
         gate, up = (it.to(promoted(gate.dtype, up.dtype)) for it in torch.broadcast_tensors(gate, up))
     out = run.kernels.glu(gate, up, *step.options)
     if weight is not None:
-        weight, bias = map(run.narrowed, step.inputs[2:], (weight, bias))
+        if run.autocast is not None:
+            weight, bias = map(run.narrowed, step.inputs[2:], (weight, bias))
         out = linear(out, weight, bias)
     return (out,), (gate, up, weight)
 
@@ -210,21 +213,26 @@ def _glu_backward(run: BackwardPass, step: Step, d_outputs: Any, gate: Tensor, u
 
 
 def _rotary(run: ForwardPass, step: Step, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    (style,) = step.options
-    if q.ndim != 4 or cos.shape[1] != q.shape[2] or len(cos) not in (1, len(q)):
-        raise RuntimeError(f"rotary tables of shape {list(cos.shape)} do not fit queries of {list(q.shape)}")
-    dtypes = (it.dtype if style.keeps_dtype else promoted(it.dtype, cos.dtype) for it in (q, k))
-    return run.kernels.rotary(q, k, cos, sin, *dtypes, False, *style[:2]), (cos, sin, q.new_empty(0))
+    (style, axis), shape, (rows, tokens, _) = step.options, q.shape, cos.shape
+    if len(shape) != 4 or tokens != shape[axis] or rows not in (1, shape[0]):
+        raise RuntimeError(f"rotary tables of shape {list(cos.shape)} do not fit queries of {list(shape)}")
+    q_dtype, k_dtype = q.dtype, k.dtype
+    run.notes[step.outputs[0]] = q_dtype
+    if not style.keeps_dtype:
+        q_dtype, k_dtype = promoted(q_dtype, cos.dtype), promoted(k_dtype, cos.dtype)
+    return run.kernels.rotary(q, k, cos, sin, q_dtype, k_dtype, False, *style[:2], axis), (cos, sin)
 
 
-def _rotary_backward(run: BackwardPass, step: Step, d_outputs: Any, cos: Tensor, sin: Tensor, like: Tensor) -> None:
-    d_outputs = _filled(run, step, d_outputs)
-    d_q, d_k = run.kernels.rotary(*d_outputs, cos, sin, like.dtype, like.dtype, True, *step.options[0][:2])
+def _rotary_backward(run: BackwardPass, step: Step, d_outputs: Any, cos: Tensor, sin: Tensor) -> None:
+    (style, axis), dtype = step.options, run.notes[step.outputs[0]]
+    d_q, d_k = run.kernels.rotary(*_filled(run, step, d_outputs), cos, sin, dtype, dtype, True, *style[:2], axis)
     run.add(step.inputs[0], d_q)
     run.add(step.inputs[1], d_k)
 
 
 def _filled(run: BackwardPass, step: Step, d_outputs: list[Any]) -> list[Tensor]:
+    if all([it is not None for it in d_outputs]):  # noqa: C419  (a generator is slower)
+        return d_outputs
     like = next(it for it in d_outputs if it is not None)
     shapes = map(run.shapes.__getitem__, step.outputs)
     return [like.new_zeros(shape) if it is None else it for it, shape in zip(d_outputs, shapes, strict=True)]
@@ -241,21 +249,31 @@ def _dropout_backward(run: BackwardPass, step: Step, d_outputs: Any, kept: Tenso
     )
 
 
-def _call(run: ForwardPass, step: Step, function: Callable[..., Tensor], *tensors: Tensor) -> Any:
-    """Its gradients come from a graph of its own."""
-    if not run.keeps:
-        return (function(*tensors),), ()
+def _call(run: ForwardPass, step: Step, callee: Callee, *tensors: Tensor) -> Any:
+    """Unless it has passes, its gradients come from a graph of its own."""
+    if run.kernels is not OPERATIONS and (passes := callee.passes(*tensors)) is not None:
+        out, kept = passes.forward(*tensors)
+        run.notes[step.outputs[0]] = passes.backward
+        return (out,), kept
+    if not run.keeps or step.outputs[0] not in run.wanted:
+        return (callee.run(*tensors),), ()
     leaves = [it.detach().requires_grad_(at in run.wanted) for at, it in zip(step.inputs[1:], tensors, strict=True)]
     # What it saves is read a moment later, so hooks that offload must not see it.
     hooks = saved_tensors_hooks(Tensor.detach, lambda it: it) if saving_is_hooked() else contextlib.nullcontext()
     with torch.enable_grad(), hooks:
-        out = function(*leaves)
+        out = callee.run(*leaves)
     return (out.detach(),), (out, *leaves)
 
 
-def _call_backward(run: BackwardPass, step: Step, d_outputs: Any, out: Tensor, *leaves: Tensor) -> None:
-    wanted = {at: it for at, it in zip(step.inputs[1:], leaves, strict=True) if at in run.wanted}
-    for register, gradient in zip(wanted, torch.autograd.grad(out, [*wanted.values()], d_outputs), strict=True):
+def _call_backward(run: BackwardPass, step: Step, d_outputs: Any, *kept: Any) -> None:
+    registers: Any = step.inputs[1:]
+    if (backward := run.notes.get(step.outputs[0])) is not None:
+        found = backward(d_outputs[0], *kept)
+    else:
+        registers = {at: it for at, it in zip(registers, kept[1:], strict=True) if at in run.wanted}
+        # That graph lasts as long as its result is kept, which is up to the outer pass.
+        found = torch.autograd.grad(kept[0], [*registers.values()], d_outputs, retain_graph=True)
+    for register, gradient in zip(registers, found, strict=True):
         run.add(register, gradient)
 
 
@@ -271,9 +289,14 @@ def _add_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
         run.add(register, d_outputs[0])
 
 
+def _batch(run: ForwardPass, step: Step, x: Any, like: Tensor) -> Any:
+    batch, tokens, _ = like.shape
+    return (None if step.outputs[0] in run.unread else x.view(batch, tokens, -1, *step.options),), ()
+
+
 def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
     shape = run.shapes[register := step.inputs[0]]
-    run.add(register, d_outputs[0].reshape((-1, shape[-1]) if register in run.flat else shape))
+    run.add(register, d_outputs[0].reshape(-1, shape[-1]) if register in run.flat else d_outputs[0].reshape(*shape))
 
 
 FORWARD: dict[str, Any] = {
@@ -291,9 +314,11 @@ FORWARD: dict[str, Any] = {
     "heads": lambda run, step, x: ((x.view(*x.shape[:-1], -1, step.options[0]),), ()),
     "swap": lambda run, step, x: ((x.transpose(1, 2),), ()),
     "merge": lambda run, step, x: ((x.flatten(2),), ()),
+    "rows": lambda run, step, x: ((x.reshape(x.shape[0] * x.shape[1], -1),), ()),
+    "batch": _batch,
 }
 # The kinds whose backward function needs no result of their own, and only so many of their first inputs and weights.
-GRADIENTS_READ = {"add": 0, "scale": 0, "update": 0, "linear": 1, "low_rank": 1}
+GRADIENTS_READ = {"add": 0, "scale": 0, "update": 0, "batch": 0, "linear": 1, "low_rank": 1}
 # The kinds whose backward function takes the gradient of their first result as [N, C] too.
 TAKES_ROWS = frozenset({"linear", "low_rank", "norm", "merge"})
 BACKWARD: dict[str, Callable[..., None]] = {
@@ -311,4 +336,6 @@ BACKWARD: dict[str, Callable[..., None]] = {
     "heads": _reshape_backward,
     "swap": lambda run, step, d: run.add(step.inputs[0], d[0].transpose(1, 2)),
     "merge": _reshape_backward,
+    "rows": _reshape_backward,
+    "batch": _reshape_backward,
 }

@@ -59,10 +59,10 @@ def bias_gradient(d_out: Tensor) -> Tensor:
 
 def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Over the first axis."""
-    rows, x = len(x), dense(x)
+    rows, shape, x = x.shape[0], x.shape[1:], dense(x)
     is_last = rows <= ROWS_IN_ONE_LAUNCH
-    spec, shares = _spec(x.shape[1:].numel(), is_last), 1 if is_last else ceil_div(rows, SHARE)
-    out = x.new_empty(x.shape[1:], dtype=dtype) if is_last else x.new_empty(shares, *x.shape[1:], dtype=torch.float32)
+    spec, shares = _spec(shape.numel(), is_last), 1 if is_last else ceil_div(rows, SHARE)
+    out = x.new_empty(*shape, dtype=dtype) if is_last else x.new_empty(shares, *shape, dtype=torch.float32)
     launch(
         column_sums_kernel,
         shares * ceil_div(spec.width, spec.columns),
