@@ -59,8 +59,10 @@ def _is_plain(module: nn.Module, stock: str | None, mask: Mask, options: dict[st
 
 def _chosen(heads: tuple[Tensor, ...], mask: Mask, scale: Any, backend: str | None, autocast: Any) -> Passes | None:
     if autocast is not None and any(it.dtype is not autocast for it in heads):
-        passes = _chosen(tuple(torch.empty_like(it, dtype=autocast) for it in heads), mask, scale, backend, autocast)
-        return passes and Passes(lambda *wide: passes.forward(*[it.to(autocast) for it in wide]), passes.backward)
+        narrow = _chosen(tuple(torch.empty_like(it, dtype=autocast) for it in heads), mask, scale, backend, autocast)
+        if narrow is None:
+            return None
+        return Passes(lambda *wide: narrow.forward(*[it.to(autocast) for it in wide]), narrow.backward)
     sharing = None
     if mask.shared is not None:
         sharing, mask = mask.on(heads[0].device).shared  # type: ignore[misc]
