@@ -77,7 +77,7 @@ _TRAITS: tuple[tuple[str, dict[str, Any]], ...] = (
     (_SPARSE, {"skips": "feed-forward blocks", "sparse": True}),
     ("gemma3n gemma4", {"needs_ids": True}),
     ("whisper", {"passes_loop": True}),
-    ("bert_generation", {"encoder": True}),
+    ("bert_generation openai_privacy_filter", {"encoder": True}),
     ("ctrl diffusion_gemma pix2struct weathernext2", {"tests_mask_type": True}),
     ("bigbird_pegasus", {"own_attention": ("BigBirdPegasusEncoderAttention",)}),
     ("gemma3n", {"own_attention": ("Gemma3nAudioAttention", "Gemma3nAudioConformerAttention")}),

@@ -59,6 +59,24 @@ def test_without_padding_or_a_mask_no_evidence_is_needed(device, monkeypatch):
     assert relative_error(*following) < 1e-5
 
 
+def test_layers_that_are_told_to_look_both_ways_share_nothing(device):
+    models = pair("llama", device, "base")
+    for model in models:
+        model.layers[1].self_attn.is_causal = False
+    ids = batch_of(device)["input_ids"][:, :4].clamp(min=1)
+    assert relative_error(*(model(ids)[0] for model in models[::-1])) < 1e-5
+    assert attune.stats(models[1]).paths["prefixes"].taken == 0
+
+
+def test_an_encoder_whose_config_has_use_cache_shares_nothing_and_still_skips_padding(device):
+    stock, patched = pair("openai_privacy_filter", device, "base")
+    batch = batch_of(device)
+    real = batch["attention_mask"].bool()
+    assert relative_error(*(model(batch["input_ids"], real)[0][real] for model in (patched, stock))) < 1e-5
+    paths = attune.stats(patched).paths
+    assert (paths["prefixes"].taken, paths["padding"].taken) == (0, 1)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_experts_with_their_loss(reentrant, device):
     stock, patched = pair("mixtral", device, output_router_logits=not reentrant, router_aux_loss_coef=0.5)

@@ -11,7 +11,7 @@ from ... import _compat
 from ...backends import devices
 from ...backends.registry import name_if_any, requested_name
 from ...families import family_of, feed_forward_blocks
-from ...families.heads import is_encoder
+from ...families.heads import is_causal, is_encoder
 from ...runtime import graphs
 from ...runtime.batch import Batch, has_holes
 from ...runtime.evidence import Evidence
@@ -186,12 +186,18 @@ def _examine(base: Any) -> tuple[str | None, dict[nn.Module, Any]]:
         convolutions = {layer.conv1d for layer in hybrids.delta_layers(base)}  # Only their weights are read.
         inside = [it for it in inside if it not in convolutions]
     if family.token_wise:
-        return model_reason(base) or mixing_reason(inside, family.package), {}
+        return model_reason(base) or _direction_reason(base, inside) or mixing_reason(inside, family.package), {}
     # A recomputation that transformers does not start would not know which tokens were skipped.
     if any(type(it).__module__.startswith(_compat.CHECKPOINT_WRAPPERS) for it in inside):
         return "its layers are checkpointed by torch's own wrapper", {}
     blocks = {part for block in feed_forward_blocks(base) for part in block.modules()}
     return model_reason(base) or mixing_reason(inside, family.package, among=blocks), {}
+
+
+def _direction_reason(base: Any, inside: list[nn.Module]) -> str | None:
+    """sdpa believes a layer's `is_causal` when a batch needs no mask, and a packed or lengthened one always does."""
+    is_told = is_causal(base.config) and any(vars(it).get("is_causal") is False for it in inside)
+    return "a layer of this decoder is told to look both ways" if is_told else None
 
 
 def _takes_packed_rows(base: Any, state: State, tokens: Tensor) -> bool:
