@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from optimum import attune
 from optimum.attune.patches import experts
 from optimum.attune.patches.attention import forward as attention
+from optimum.attune.patches.attention import passes
 from optimum.attune.patches.layers import forward as layers
 from optimum.attune.patches.layers.parts import Fusing
 from tests.patches.constants.models import broadcasting
@@ -77,22 +78,30 @@ def compare_steps(patched, expected):
     return tuple(map(max, zip(*errors, strict=True)))
 
 
-def short_step(model):
+def short_step(model, **options):
     """The interpreter's time goes with the number of tokens."""
     batch = {name: x[:1, :3] if x.shape[:2] == (3, LENGTH) else x[:1] for name, x in batch_for(model).items()}
-    output = real_outputs(model.train(), batch)
+    output = real_outputs(model.train(), batch, **options)
     return output.detach(), gradients_of(model, loss_of(output))
 
 
-def fused_step(stock):
-    """`short_step` on Triton's kernels but for attention's, which have tests of their own, and the paths that ran."""
+def fused_step(stock, **options):
+    """`short_step` on Triton's kernels, and the paths that ran. Attention takes them only inside a layer's node."""
     attune.patch(model := copy.deepcopy(stock))
+    attention_passes = passes.attention_passes
+
+    def on_triton(*heads, **fields):
+        return attention_passes(*heads, **fields | {"backend": "triton"})
+
     with (
         mock.patch.object(layers, "fusing_backend", return_value="triton"),
         mock.patch.object(layers, "Fusing", return_value=Fusing("triton", chains=True)),
         mock.patch.object(experts, "fusing_backend", return_value="triton"),
+        mock.patch.object(passes, "attention_passes", side_effect=on_triton) as asked,
     ):
-        return short_step(model), {name for name in ("layers", "experts") if attune.stats(model).paths[name].taken}
+        results = short_step(model, **options)
+    paths = {name for name in ("layers", "experts") if attune.stats(model).paths[name].taken}
+    return results, paths | ({"whole layers"} if asked.called else set())
 
 
 def error_without_masks(patched, expected):

@@ -172,8 +172,12 @@ def _compare_fused(stock, ran):
     ours, paths = comparison.fused_step(stock)
     if not paths:
         return None  # Only an activation is fused, or only the parts of an image encoder.
+    errors = [relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])]
+    if "whole layers" not in paths and getattr(stock.config.get_text_config(), "use_cache", False):
+        ours, uncached = comparison.fused_step(stock, use_cache=False)
+        errors += relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
+        paths |= uncached
     ran.update(dict.fromkeys(sorted(paths), True))
-    errors = relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
     return comparison.require_close(max(errors), "outputs and gradients")
 
 

@@ -63,6 +63,16 @@ def holes(model):
 
 
 @torch.no_grad()
+def shared_prefixes(model):
+    batch = batch_for(model, "right")
+    if "input_ids" not in batch:
+        return None
+    ids = batch["input_ids"]
+    ids[:, :_PROMPT] = torch.where(batch["attention_mask"].bool(), ids[:1], ids)[:, :_PROMPT]
+    return real_outputs(model.eval(), batch)
+
+
+@torch.no_grad()
 def documents(model):
     if model.config.is_encoder_decoder or not _takes(model, "position_ids"):
         return None
@@ -107,6 +117,7 @@ USES = {
     "static generation": static_generation,
     "continuation": continuation,
     "holes": holes,
+    "shared prefixes": shared_prefixes,
     "documents": documents,
     "checkpointing": checkpointing,
 }

@@ -89,7 +89,7 @@ class Callee(NamedTuple):
     """A function of tensors with no weights and no chance in it."""
 
     run: Callable[..., torch.Tensor]
-    passes: Callable[..., Passes | None]  # It takes the same tensors. Without passes, `run` goes through autograd.
+    passes: Callable[..., Passes | None]  # Asked once before each use, with the same tensors. If None, `run` serves.
 
 
 class Step(NamedTuple):

@@ -140,6 +140,20 @@ def test_backward_may_be_repeated_watched_or_autocast_but_not_differentiated(pad
         torch.autograd.grad(found.square().sum() + weight.sum(), weight)
 
 
+@pytest.mark.parametrize("by", ["input", "weight under autocast"])
+def test_a_second_derivative_is_refused_by_what_the_node_saves_only_in_a_copy(by, device):
+    patched, outs = pair("llama", device, num_hidden_layers=1)[1], []
+    layer = patched.model.layers[0]
+    layer.register_forward_hook(lambda module, args, out: outs.append(out))
+    x = torch.randn(1, 3, patched.config.hidden_size, device=device, requires_grad=True)
+    with torch.autocast(device.type, torch.float16, enabled=by != "input"):
+        patched.model(inputs_embeds=x, use_cache=False)
+    (d_x,) = torch.autograd.grad(outs[0].sum(), x, create_graph=True)
+    target = x if by == "input" else layer.mlp.up_proj.weight
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(d_x.square().sum() + target.sum(), target)
+
+
 @pytest.mark.parametrize("weights", ["float32", "half"])
 def test_autocast_is_as_accurate_as_stock(weights, device, had_passes):
     half = torch.bfloat16 if device.type == "cuda" else torch.float16

@@ -17,12 +17,12 @@ _NOT_PLAIN = None, None
 
 
 def may_have_passes(mask: object) -> bool:
-    """True until a layer with this mask has had none."""
+    """Whether it is a mask of ours, and the last layer to ask with it was not refused."""
     return type(mask) is Mask and (mask.passes is None or mask.passes[1] is not None)
 
 
 def passes_for(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Passes | None:
-    """For `[B, T, H, D]` inputs. The layers that share a mask work them out once."""
+    """For `[B, T, H, D]` inputs, counted as a call. The mask keeps the answer for the next layer."""
     if type(mask) is not Mask:
         return None
     state: Any = vars(module).get(STATE)
@@ -48,13 +48,13 @@ def _is_plain(module: nn.Module, stock: str | None, mask: Mask, options: dict[st
         return False
     if not EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in EXTRAS):
         return False
-    whole = mask if mask.shared is None else mask.shared[1]
-    if whole.built is not None or whole.bias is not None:
+    unshared = mask if mask.shared is None else mask.shared[1]
+    if unshared.built is not None or unshared.bias is not None:
         return False
     if stock != "sdpa":
-        return not whole.may_blind
+        return not unshared.may_blind
     is_causal = options.get("is_causal")
-    return not whole.yields_to_layer or bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    return not unshared.yields_to_layer or bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
 
 def _chosen(heads: tuple[Tensor, ...], mask: Mask, scale: Any, backend: str | None, autocast: Any) -> Passes | None:

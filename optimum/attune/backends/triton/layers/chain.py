@@ -31,7 +31,7 @@ class _Chain(Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Gradients:
         saved = _saved(ctx)
-        return None, *_once(lambda: _gradients(ctx, saved, ctx.ends, ctx.notes, d_results), d_results, saved)
+        return None, *_once(ctx, lambda: _gradients(ctx, saved, ctx.ends, ctx.notes, d_results), d_results, saved)
 
 
 class _RecomputedChain(Function):
@@ -60,7 +60,7 @@ class _RecomputedChain(Function):
             del run  # It holds copies that only `saved` should.
             return _gradients(ctx, saved, ends, notes, d_results)
 
-        return None, *_once(gradients, d_results, inputs)
+        return None, *_once(ctx, gradients, d_results, inputs)
 
 
 def _run_steps(schedule: Schedule, run: ForwardPass) -> tuple[list[Any], list[int], dict[int, Any]]:
@@ -68,9 +68,9 @@ def _run_steps(schedule: Schedule, run: ForwardPass) -> tuple[list[Any], list[in
     values, keeps = run.values, run.keeps
     saved: list[Any] = []
     ends, shapes = [0], {it: values[it].shape for it in schedule.shaped_inputs}
-    for forward, step, read, outputs, backward, spent in schedule.entries:
+    for forward, step, read, places, backward, spent in schedule.entries:
         results, kept = forward(run, step, *read(values))
-        for at, register in outputs:
+        for at, register in places:
             result = values[register] = results[at]
             if backward is not None and result is not None:
                 shapes[register] = result.shape
@@ -125,8 +125,11 @@ def _gradients(
     return tuple([given.get(it) for it in chain.inputs])
 
 
-def _once(gradients: Callable[[], Gradients], d_results: Sequence[Any], sources: Sequence[Any]) -> Gradients:
-    return _Last.apply(gradients, *d_results, *sources) if torch.is_grad_enabled() else gradients()
+def _once(ctx: Any, gradients: Callable[[], Gradients], d_results: Sequence[Any], sources: Sequence[Any]) -> Gradients:
+    if not torch.is_grad_enabled():
+        return gradients()
+    leaves = [getattr(node, "variable", None) for node, _ in ctx.next_functions]  # Some are saved only as a cast.
+    return _Last.apply(gradients, *d_results, *sources, *leaves)
 
 
 class _Last(Function):

@@ -13,7 +13,7 @@ class Entry(NamedTuple):
     forward: Callable[..., Any]
     step: Step
     read: Callable[[dict[int, Any]], tuple[Any, ...]]  # It gives the inputs' values.
-    outputs: tuple[tuple[int, int], ...]  # each result's place and register
+    places: tuple[tuple[int, int], ...]  # each result's place and register
     backward: Callable[..., None] | None  # None where no gradient passes
     spent: tuple[int, ...]  # the registers that nothing reads after it
 
@@ -39,8 +39,8 @@ def _schedule(chain: Chain, needs_gradient: tuple[bool, ...]) -> Schedule:
     live, entries = {*chain.inputs, *chain.outputs}, []
     for step in reversed(chain.steps):
         backward = BACKWARD[step.kind] if step.outputs[0] in wanted else None
-        outputs, spent = tuple(enumerate(step.outputs)), tuple({*step.inputs, *step.outputs} - live)
-        entries.append(Entry(FORWARD[step.kind], step, _reader(step.inputs), outputs, backward, spent))
+        places, spent = tuple(enumerate(step.outputs)), tuple({*step.inputs, *step.outputs} - live)
+        entries.append(Entry(FORWARD[step.kind], step, _reader(step.inputs), places, backward, spent))
         live.update(step.inputs)
     flat = frozenset(it.outputs[0] for it in chain.steps if it.kind in TAKES_ROWS)
     weights = {it for step in chain.steps if step.kind in ("linear", "glu") for it in step.inputs[2:]}

@@ -289,12 +289,17 @@ def _add_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
         run.add(register, d_outputs[0])
 
 
-def _batch(run: ForwardPass, step: Step, x: Any, like: Tensor) -> Any:
+def _to_rows(run: ForwardPass, step: Step, x: Tensor) -> Any:
+    """A chain's input is kept beside its view, which is outside the graph, so that a second derivative is refused."""
+    return (x.reshape(x.shape[0] * x.shape[1], -1),), (x,) if step.inputs[0] == run.given[0] else ()
+
+
+def _to_batch(run: ForwardPass, step: Step, x: Any, like: Tensor) -> Any:
     batch, tokens, _ = like.shape
     return (None if step.outputs[0] in run.unread else x.view(batch, tokens, -1, *step.options),), ()
 
 
-def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any) -> None:
+def _reshape_backward(run: BackwardPass, step: Step, d_outputs: Any, *unread: Tensor) -> None:
     shape = run.shapes[register := step.inputs[0]]
     run.add(register, d_outputs[0].reshape(-1, shape[-1]) if register in run.flat else d_outputs[0].reshape(*shape))
 
@@ -314,8 +319,8 @@ FORWARD: dict[str, Any] = {
     "heads": lambda run, step, x: ((x.view(*x.shape[:-1], -1, step.options[0]),), ()),
     "swap": lambda run, step, x: ((x.transpose(1, 2),), ()),
     "merge": lambda run, step, x: ((x.flatten(2),), ()),
-    "rows": lambda run, step, x: ((x.reshape(x.shape[0] * x.shape[1], -1),), ()),
-    "batch": _batch,
+    "rows": _to_rows,
+    "batch": _to_batch,
 }
 # The kinds whose backward function needs no result of their own, and only so many of their first inputs and weights.
 GRADIENTS_READ = {"add": 0, "scale": 0, "update": 0, "batch": 0, "linear": 1, "low_rank": 1}
