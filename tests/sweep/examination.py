@@ -167,17 +167,15 @@ def _count_rows(stock, packing, ran):
 
 def _compare_fused(stock, ran):
     """Triton's kernels for the layers' parts and the experts, in its interpreter."""
-    with _on_stock():
-        theirs = comparison.short_step(copy.deepcopy(stock))
-    ours, paths = comparison.fused_step(stock)
-    if not paths:
-        return None  # Only an activation is fused, or only the parts of an image encoder.
-    errors = [relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])]
-    if "whole layers" not in paths and getattr(stock.config.get_text_config(), "use_cache", False):
-        ours, uncached = comparison.fused_step(stock, use_cache=False)
+    errors, has_cache = [], getattr(stock.config.get_text_config(), "use_cache", False)
+    for options in ({}, {"use_cache": False}) if has_cache else ({},):
+        with _on_stock():
+            theirs = comparison.short_step(copy.deepcopy(stock), **options)
+        ours, paths = comparison.fused_step(stock, **options)
+        if not paths:
+            return None  # Only an activation is fused, or only the parts of an image encoder.
+        ran.update(dict.fromkeys(sorted(paths), True))
         errors += relative_error(ours[0], theirs[0]), comparison.gradient_error(ours[1], theirs[1])
-        paths |= uncached
-    ran.update(dict.fromkeys(sorted(paths), True))
     return comparison.require_close(max(errors), "outputs and gradients")
 
 
