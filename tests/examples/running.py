@@ -18,6 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimum import attune
 from optimum.attune.patches.attention import forward as attention
+from optimum.attune.patches.attention.passes import passes_for
+from optimum.attune.patches.layers import attention as layer_attention
 from optimum.attune.patches.layers import norm as layers
 from optimum.attune.patches.loss import forward as loss
 from optimum.attune.patches.padding import forward as padding
@@ -52,6 +54,7 @@ def run(script, model, output, *flags, stock=False, batch=BATCH):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved))
         for part, (owner, name) in _SPIED.items():
             stack.enter_context(mock.patch.object(owner, name, _counted(getattr(owner, name), part, calls)))
+        stack.enter_context(mock.patch.object(layer_attention, "passes_for", partial(_counted_passes, calls)))
         stack.enter_context(register_optimizer_step_pre_hook(partial(_record_gradient, gradients, calls)))
         run_script(*argv, *flags)
     return {"gradients": gradients, "calls": dict(calls), "output": str(output)}
@@ -71,6 +74,13 @@ def run_script(*argv):
             if state := sys.modules.get("accelerate.state"):  # The first Trainer fixes it for the process.
                 state.AcceleratorState._reset_state(reset_partial_state=True)
                 state.GradientState._reset_state()
+
+
+def _counted_passes(calls, module, q, k, v, mask, options):
+    """Attention inside a layer's node."""
+    if (passes := passes_for(module, q, k, v, mask, options)) is not None:
+        calls.update(["attention", *["prefixes"] * (mask.shared is not None)])
+    return passes
 
 
 def _counted(function, part, calls):
