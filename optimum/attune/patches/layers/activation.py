@@ -12,8 +12,8 @@ from ...ops._fusing import fusing_backend
 from ...ops._glu import ACTIVATIONS, glu
 from ..foreign import calls_are_intercepted
 from ..probe import agree, noise, probe, stand_in
+from .builder import Builder
 from .parts import Fusing, parameter
-from .program import Builder
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from ..attention.forward import EXTRAS, attention_forward
 from ..attention.passes import may_have_passes, passes_for
 from ..calls import parameters_of
 from ..configs import NAME
+from .builder import Builder
 from .parts import Fusing
-from .program import Builder, Call
+from .program import Call
 
 CACHE_NAMES = ("cache", "past_key_values")
 TABLES, MASK = "position_embeddings", "attention_mask"

@@ -12,8 +12,8 @@ from ..attention.forward import TRIAL
 from ..calls import parameters_of
 from ..probe import agree, noise, probe, stand_in, widths
 from .attention import CACHE_NAMES, MASK, TABLES, AttentionPlan, arguments_of, emit_attention
+from .builder import Builder
 from .parts import is_library_module
-from .program import Builder
 
 _MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
 _PLAIN = (type(None), bool, int, float)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .activation import emit_with_linear
+from .builder import Builder
 from .parts import Fusing, parameter
-from .program import Builder
 from .projection import LowRank, dequantiser, is_plain_linear
 
 

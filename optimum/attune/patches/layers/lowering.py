@@ -14,8 +14,9 @@ from ..state import state_of
 from . import activation, linear, norm
 from .attention import emit_attention
 from .attention_probe import plan_attention
+from .builder import Builder
 from .parts import Fusing, may_replace
-from .program import Builder, Program
+from .program import Program
 from .projection import Adapted, adapted, dequantiser, is_plain_linear
 from .wiring import Value, wiring_of
 

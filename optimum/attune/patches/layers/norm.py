@@ -12,8 +12,8 @@ from ...ops._fusing import fusing_backend
 from ...ops._layer_norm import layer_norm
 from ...ops._rms_norm import rms_norm
 from ..probe import agree, noise, probe, stand_in
+from .builder import Builder
 from .parts import Fusing, parameter
-from .program import Builder
 
 _KINDS = ("rms", "once", "offset", "layer")  # as `Step` names them
 
