@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..backends import registry
-from ..backends.base import Callee, Chain, Step
+from ..backends.base import Callee, Chain, Passes, Step
 
-__all__ = ["Callee", "Chain", "Step", "chain_backend"]
+__all__ = ["Callee", "Chain", "Passes", "Step", "chain_backend"]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.base import Passes
+from ..ops._chain import Passes
 
 
 def may_repeat(ids: np.ndarray, bounds: np.ndarray, least: int) -> bool:

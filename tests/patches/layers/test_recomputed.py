@@ -1,6 +1,5 @@
 """Checkpointed layers that are one autograd node each, and those that must stay under torch's checkpoint."""
 
-import copy
 import functools
 import gc
 import weakref
@@ -179,21 +178,6 @@ def test_the_first_call_that_asks_for_hidden_states_gets_them_all(device):
     stock, patched = checkpointed("llama", device)
     found, expected = (it(**short_batch(it), output_hidden_states=True).hidden_states for it in (patched, stock))
     assert relative_error(torch.stack(found), torch.stack(expected)) < 1e-5
-
-
-@pytest.mark.parametrize("weights", ["float32", "half"])
-def test_autocast_is_as_accurate_as_stock(weights, device):
-    half = torch.bfloat16 if device.type == "cuda" else torch.float16
-    models = [it.to(half) if weights == "half" else it for it in checkpointed("qwen3", device)]
-    exact = copy.deepcopy(models[0]).double()
-    truth = gradients(exact, loss_of(real_outputs(exact, batch := short_batch(exact, "right"))))
-    errors = []
-    for model in models:
-        with torch.autocast(device.type, half):
-            out = real_outputs(model, batch)
-        errors.append(relative_error(gradients(model, loss_of(out)), truth))
-    assert recomputed_in(out) == 2
-    assert errors[1] <= 2 * errors[0]
 
 
 def test_backward_may_be_repeated_or_autocast_but_not_differentiated(device):

@@ -154,16 +154,19 @@ def test_a_second_derivative_is_refused_by_what_the_node_saves_only_in_a_copy(by
         torch.autograd.grad(d_x.square().sum() + target.sum(), target)
 
 
+@pytest.mark.parametrize("is_checkpointed", [False, True])
 @pytest.mark.parametrize("weights", ["float32", "half"])
-def test_autocast_is_as_accurate_as_stock(weights, device, had_passes):
+def test_autocast_is_as_accurate_as_stock(weights, is_checkpointed, device, had_passes):
     half = torch.bfloat16 if device.type == "cuda" else torch.float16
     models = [it.to(half) if weights == "half" else it for it in pair("qwen3", device, skip_padding=True)]
     exact = copy.deepcopy(models[0]).double()
     truth = gradients(exact, loss_of(real_outputs(exact, batch := uncached(exact, "right"))))
     errors = []
     for model in models:
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         with torch.autocast(device.type, half):
             out = real_outputs(model, batch)
         errors.append(relative_error(gradients(model, loss_of(out)), truth))
-    assert had_passes == [True] * 2
+    assert had_passes == [True] * (4 if is_checkpointed else 2)
     assert errors[1] <= 2 * errors[0]

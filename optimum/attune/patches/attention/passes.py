@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backends.base import Passes
 from ...backends.registry import use_backend
 from ...ops._attention_step import attention_passes
+from ...ops._chain import Passes
 from ...ops._checks import autocast_is_on
 from ...runtime.mask import Mask
 from ..state import STATE
