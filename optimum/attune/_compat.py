@@ -66,7 +66,7 @@ function_modes = _private("torch.overrides._get_current_function_mode_stack")
 after_backward = _private("torch.autograd.Variable._execution_engine.queue_callback")
 backward_keeps_graph = _private("torch._C._autograd._get_current_graph_task_keep_graph")
 current_graph_task_id = _private("torch._C._current_graph_task_id")
-top_saved_tensors_default_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks")
+_saved_tensors_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks")
 version_of: Any = (
     operator.attrgetter("_version") if hasattr(torch.Tensor, "_version") else _Missing("torch.Tensor._version")
 )
@@ -180,3 +180,8 @@ def collected_outputs() -> Any:
 def checkpoints_in_forward(layer_class: type) -> bool:
     """Earlier versions of transformers checkpoint a layer in `__call__`, and so around any `forward`."""
     return layer_class.__call__ is torch.nn.Module.__call__
+
+
+def saving_is_hooked() -> bool:
+    """Whether hooks get the tensors that autograd saves, as under checkpointing or offloading."""
+    return _saved_tensors_hooks(False) is not None

@@ -18,11 +18,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimum import attune
 from optimum.attune.patches.attention import forward as attention
-from optimum.attune.patches.attention.passes import passes_for
-from optimum.attune.patches.layers import attention as layer_attention
 from optimum.attune.patches.layers import norm as layers
 from optimum.attune.patches.loss import forward as loss
 from optimum.attune.patches.padding import forward as padding
+from tests.patches.spies import on_passes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS, SAVED_STEP, BATCH = 4, 2, 4
@@ -54,7 +53,7 @@ def run(script, model, output, *flags, stock=False, batch=BATCH):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved))
         for part, (owner, name) in _SPIED.items():
             stack.enter_context(mock.patch.object(owner, name, _counted(getattr(owner, name), part, calls)))
-        stack.enter_context(mock.patch.object(layer_attention, "passes_for", partial(_counted_passes, calls)))
+        stack.enter_context(on_passes(partial(_count_passes, calls)))
         stack.enter_context(register_optimizer_step_pre_hook(partial(_record_gradient, gradients, calls)))
         run_script(*argv, *flags)
     return {"gradients": gradients, "calls": dict(calls), "output": str(output)}
@@ -76,11 +75,8 @@ def run_script(*argv):
                 state.GradientState._reset_state()
 
 
-def _counted_passes(calls, module, q, k, v, mask, options):
-    """Attention inside a layer's node."""
-    if (passes := passes_for(module, q, k, v, mask, options)) is not None:
-        calls.update(["attention", *["prefixes"] * (mask.shared is not None)])
-    return passes
+def _count_passes(calls, module, q, mask, options):
+    calls.update(["attention", *["prefixes"] * (mask.shared is not None)])
 
 
 def _counted(function, part, calls):

@@ -8,9 +8,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum.attune.backends import registry
 from optimum.attune.patches.attention import forward
-from optimum.attune.patches.attention.passes import passes_for
 from optimum.attune.patches.layers import attention as layer_attention
 from optimum.attune.patches.state import state_of
+
+
+def on_passes(note):
+    """In this block, `note(module, q, mask, options)` sees each attention that runs by its passes."""
+    inner = layer_attention.passes_for
+
+    def spy(module, q, k, v, mask, options):
+        if (passes := inner(module, q, k, v, mask, options)) is not None:
+            note(module, q, mask, options)
+        return passes
+
+    return mock.patch.object(layer_attention, "passes_for", spy)
 
 
 @contextlib.contextmanager
@@ -33,16 +44,11 @@ def attention_calls():
             note(mask, backend, options)
         return step
 
-    def passes_spy(module, q, k, v, mask, options):
-        if (passes := passes_for(module, q, k, v, mask, options)) is not None:
-            with registry.use_backend(mask.request.backend):
-                note(mask if mask.shared is None else mask.shared[1], state_of(module).options.backend, options)
-        return passes
+    def passes_spy(module, q, mask, options):
+        with registry.use_backend(mask.request.backend):
+            note(mask if mask.shared is None else mask.shared[1], state_of(module).options.backend, options)
 
-    with (
-        mock.patch.multiple(forward, attention=spy, _step=step_spy),
-        mock.patch.object(layer_attention, "passes_for", passes_spy),
-    ):
+    with mock.patch.multiple(forward, attention=spy, _step=step_spy), on_passes(passes_spy):
         yield calls
 
 

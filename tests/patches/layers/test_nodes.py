@@ -41,19 +41,29 @@ def chains_in(out, name="_ChainBackward"):
     return sum(node.name() == name for node in nodes)
 
 
+def compared(stock, patched, batch, outputs=real_outputs, name="_ChainBackward"):
+    """Holds the outputs and every gradient to stock's, and returns the number of such nodes."""
+    outs = [outputs(model, batch) for model in (patched, stock)]
+    count = chains_in(outs[0], name)
+    assert relative_error(*outs) < 1e-5
+    sum(map(loss_of, outs)).backward()
+    for (place, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):
+        assert (found.grad is None) == (expected.grad is None), place
+        # The floor is for a key's bias, whose gradient is zero but for rounding.
+        assert found.grad is None or (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm() + 1e-7, place
+    return count
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "padding", ["left", pytest.param("right", marks=pytest.mark.gpu), pytest.param(None, marks=pytest.mark.gpu)]
 )
 def test_each_family_matches_stock_in_every_gradient(family, padding, device):
     stock, patched = pair(family, device, skip_padding=True)
-    outs = [real_outputs(model, short_batch(stock, padding)) for model in (patched, stock)]
-    assert chains_in(outs[0]) == (2 if "bert" in family else 4)  # Encoders fill no cache.
-    assert relative_error(*outs) < 1e-5
-    sum(map(loss_of, outs)).backward()
-    for (name, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):
-        # The floor is for a key's bias, whose gradient is zero but for rounding.
-        assert (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm() + 1e-7, name
+    assert compared(stock, patched, short_batch(stock, padding)) == (
+        2 if "bert" in family else 4
+    )  # Encoders fill no cache.
+    assert all(it.grad is not None for it in patched.parameters())
 
 
 @pytest.mark.parametrize(("family", "autocast"), [("qwen3", True), ("gemma2", False)])

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from optimum import attune
 from optimum.attune import _compat
 from optimum.attune.backends.triton.layers import operations
+from tests.patches.layers import test_nodes
 from tests.patches.layers.test_nodes import CHANGES, FAMILIES, chains_in, pair, short_batch
 from tests.patches.tiny import gradients, loss_of, real_outputs, relative_error
 
@@ -26,17 +27,7 @@ def recomputed_in(out):
     return chains_in(out, "_RecomputedChainBackward")
 
 
-def compared(stock, patched, batch):
-    """The number of layers that were one node."""
-    outs = [real_outputs(model, batch) for model in (patched, stock)]
-    count = recomputed_in(outs[0])
-    assert relative_error(*outs) < 1e-5
-    sum(map(loss_of, outs)).backward()
-    for (name, found), expected in zip(patched.named_parameters(), stock.parameters(), strict=True):
-        assert (found.grad is None) == (expected.grad is None), name
-        # The floor is for a key's bias, whose gradient is zero but for rounding.
-        assert found.grad is None or (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm() + 1e-7, name
-    return count
+compared = functools.partial(test_nodes.compared, name="_RecomputedChainBackward")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimum import attune
 from optimum.attune.patches.layers import attention
-from tests.patches.layers.test_nodes import FAMILIES, chains_in, pair, short_batch
+from tests.patches.layers.test_nodes import FAMILIES, compared, pair, short_batch
 from tests.patches.tiny import gradients, loss_of, real_outputs, relative_error, tiny_model
 
 
@@ -29,19 +29,6 @@ def had_passes(monkeypatch):
 
 def uncached(model, padding=None):
     return short_batch(model, padding) | {"use_cache": False}
-
-
-def compared(stock, patched, batch, outputs=real_outputs):
-    """The number of chains."""
-    outs = [outputs(model, batch) for model in (patched, stock)]
-    count = chains_in(outs[0])
-    assert relative_error(*outs) < 1e-5
-    sum(map(loss_of, outs)).backward()
-    for found, expected in zip(patched.parameters(), stock.parameters(), strict=True):
-        assert (found.grad is None) == (expected.grad is None)
-        # The floor is for a key's bias, whose gradient is zero but for rounding.
-        assert found.grad is None or (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm() + 1e-7
-    return count
 
 
 def logits(model, batch):

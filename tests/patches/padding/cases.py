@@ -9,9 +9,8 @@ import transformers
 
 from optimum import attune
 from optimum.attune.patches.attention import forward
-from optimum.attune.patches.attention.passes import passes_for
-from optimum.attune.patches.layers import attention as layer_attention
 from optimum.attune.runtime import graphs
+from tests.patches.spies import on_passes
 from tests.patches.tiny import LENGTH, batch_for, relative_error, tiny_config
 
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2")
@@ -50,14 +49,12 @@ def shapes_seen():
         shapes.add((query.shape[0], query.shape[2]))
         return attend(module, query, *rest)
 
-    def passes_spy(module, q, k, v, mask, options):
-        if (passes := passes_for(module, q, k, v, mask, options)) is not None:
-            shapes.add((len(q), (mask if mask.shared is None else mask.shared[1]).key_count))
-        return passes
+    def passes_spy(module, q, mask, options):
+        shapes.add((len(q), (mask if mask.shared is None else mask.shared[1]).key_count))
 
     with (
         mock.patch.object(forward, "_attend", spy),
-        mock.patch.object(layer_attention, "passes_for", passes_spy),
+        on_passes(passes_spy),
         mock.patch.object(graphs, "records_training", return_value=False),
     ):
         yield shapes

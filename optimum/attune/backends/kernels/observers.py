@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._compat import get_tracing_state, len_torch_dispatch_stack, top_saved_tensors_default_hooks
+from ..._compat import get_tracing_state, len_torch_dispatch_stack
 
 
 def unobserved(*tensors: Tensor) -> bool:
@@ -14,11 +14,6 @@ def unobserved(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or len_torch_dispatch_stack() or get_tracing_state():
         return False
     return all([type(x) in _PLAIN and not x.is_meta for x in tensors])  # noqa: C419  (a generator is slower)
-
-
-def saving_is_hooked() -> bool:
-    """As under checkpointing, which keeps nothing anyway, and skips a layer's last product if it stands apart."""
-    return top_saved_tensors_default_hooks(False) is not None
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)

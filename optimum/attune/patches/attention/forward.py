@@ -117,9 +117,7 @@ def _step(
     """The short way through a plain call, which the layers that share a mask work out once. None for any other."""
     if torch.compiler.is_compiling() or _compat.get_tracing_state() or type(query) is not Tensor:
         return None
-    if mask.built is not None or mask.bias is not None:
-        return None
-    if not EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in EXTRAS):
+    if exceeds_a_step(mask, options):
         return None
     scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
@@ -135,6 +133,13 @@ def _step(
         step = attention_step(query, key, value, scale=scale, backend=backend, dropout=dropout, **arguments)
     mask.step = call, step
     return step
+
+
+def exceeds_a_step(mask: Mask, options: dict[str, Any]) -> bool:
+    """Whether the mask has a tensor form or a bias, or an option asks for more than plain attention."""
+    if mask.built is not None or mask.bias is not None:
+        return True
+    return not EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in EXTRAS)
 
 
 def step_arguments(query: Tensor, key: Tensor, mask: Mask) -> dict[str, Any] | None:

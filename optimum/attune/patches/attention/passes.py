@@ -11,7 +11,7 @@ from ...ops._chain import Passes
 from ...ops._checks import autocast_is_on
 from ...runtime.mask import Mask
 from ..state import STATE
-from .forward import EXTRAS, OWN, STOCK, step_arguments
+from .forward import OWN, STOCK, exceeds_a_step, step_arguments
 
 _NOT_PLAIN = None, None
 
@@ -46,10 +46,8 @@ def _is_plain(module: nn.Module, stock: str | None, mask: Mask, options: dict[st
         return False
     if mask.built is not None or type(options.get("scaling")) is not float or options.get("dropout"):
         return False
-    if not EXTRAS.isdisjoint(options) and any(options.get(name) is not None for name in EXTRAS):
-        return False
     unshared = mask if mask.shared is None else mask.shared[1]
-    if unshared.built is not None or unshared.bias is not None:
+    if exceeds_a_step(unshared, options):
         return False
     if stock != "sdpa":
         return not unshared.may_blind

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ... import _compat
+from ..._compat import saving_is_hooked
 from ...ops._chain import Callee, Chain, Step, chain_backend
 from ...runtime.mask import Mask
 from ..calls import CONSTANTS
@@ -63,11 +63,10 @@ class Program(NamedTuple):
 
     def run(self, module: nn.Module, fusing: Fusing | None, arguments: Sequence[Any]) -> Any:
         values = [module, *arguments, *self.rest]
-        if fusing is not None and fusing.chains and self.whole is not None and not self.is_checkpointed:
-            # A checkpoint's two runs must save the same tensors, and only the second would know if a call has passes.
-            is_hooked = _compat.top_saved_tensors_default_hooks(False) is not None
-            if not is_hooked and (out := self._run_whole(values, fusing, "chain")) is not None:
-                return out
+        # A checkpoint's two runs must save the same tensors, and only the second would know if a call has passes.
+        may_be_whole = self.whole is not None and not self.is_checkpointed and fusing is not None and fusing.chains
+        if may_be_whole and not saving_is_hooked() and (out := self._run_whole(values, fusing, "chain")) is not None:  # type: ignore[arg-type]
+            return out
         chains = fusing is not None and (fusing.chains or fusing.is_token)
         for segment in self.segments:
             if chains and segment.chain is not None and _ran_as_node(segment, values, fusing):  # type: ignore[arg-type]

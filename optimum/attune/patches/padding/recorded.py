@@ -88,7 +88,7 @@ def call_reason(base: Any, inputs: dict[str, Any], batch: Batch) -> str | None:
         return "its masks or its rotary frequencies are worked out on the host"
     if family_of(base).hybrid and makes_cache(base, inputs):
         return "the call returns recurrent states; use_cache=False would not"
-    if _compat.top_saved_tensors_default_hooks(False) is not None or torch.is_anomaly_enabled():
+    if _compat.saving_is_hooked() or torch.is_anomaly_enabled():
         return "a hook or anomaly detection must see what autograd saves"
     for name, it in inputs.items():
         if not isinstance(it, (Tensor, *CONSTANTS)) or (

@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...base import SHORT_QUERY
 from ...kernels.attention import AttentionProblem, row_shift_gradient
 from ..launching import tf32_allowed
+from ..layers.results import dense_like
 from .plans import Plan, Step, plan_for
 from .spec import Spec
 
@@ -39,10 +40,6 @@ def _loadable(x: Tensor, align: int) -> Strided:
 def _as_allocated(x: Tensor) -> Tensor:
     """Saved-tensor hooks may hand a forward result back in another layout."""
     return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
-
-
-def _dense_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def _broadcast(x: Tensor | None) -> Strided:
@@ -189,7 +186,7 @@ def backward(
     spec, launch = call.plan.d_q
     d_out_parts = _loadable(d_out, spec.align)
     lanes, blocks = call.batch * call.heads, call.blocks(call.q_len, spec.block_m)
-    d_q = _dense_like(call.q)
+    d_q = dense_like(call.q)
     row_stats = lse.new_empty(lanes, spec.row_stats * blocks * spec.block_m)
     launch(
         lanes * blocks, 1, *call.leading_arguments, *d_out_parts, *_descriptors(spec, spec.block_n, call.k, call.v),
@@ -213,7 +210,7 @@ def _key_gradients(
     call: _Call, d_out_parts: Strided, row_stats: Tensor, stat_blocks: int, d_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     spec, launch = call.plan.d_kv if d_bias is None else call.plan.d_kv_and_bias
-    d_k, d_v = _dense_like(call.k), _dense_like(call.v)
+    d_k, d_v = dense_like(call.k), dense_like(call.v)
     lanes, blocks = call.batch * call.kv_heads, call.blocks(call.k_len, spec.block_n)
     section = lanes_per_launch = lanes
     if d_bias is not None and torch.are_deterministic_algorithms_enabled():

@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from .... import _compat
 from ...base import Chain
-from ...kernels.observers import saving_is_hooked, unobserved
+from ...kernels.observers import unobserved
 from .operations import OPERATIONS, Gradients, launchers, refuse_second_derivative
 from .schedule import Schedule, schedule_of
 from .steps import BackwardPass, ForwardPass
@@ -90,7 +90,7 @@ def _results(ctx: Any, run: ForwardPass) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, tensors: list[Any], run: ForwardPass) -> None:
     """A checkpoint's hooks take longer over a tensor than a launch does, so they get only activations, each once."""
-    if not saving_is_hooked():
+    if not _compat.saving_is_hooked():
         ctx.places = None
         return ctx.save_for_backward(*tensors)
     weights = set(map(id, run.weights()))

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
+from ...._compat import saving_is_hooked
 from ...base import RotaryStyle
-from ...kernels.observers import saving_is_hooked, unobserved
+from ...kernels.observers import unobserved
 from ...kernels.refusals import second_derivative_refusal
 from . import results
 
@@ -247,6 +248,7 @@ class LayerKernels:
         elif not torch.is_grad_enabled():
             hidden = launchers().glu(gate, up, activation, gated)
         elif down is not None and down.requires_grad and not saving_is_hooked():
+            # A checkpoint keeps nothing anyway, and skips a layer's last product if it stands apart.
             return _apply_projected_glu(gate, up, down, activation, gated)
         else:
             hidden = _apply_glu(gate, up, activation, gated)

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from .... import _compat
 from ...base import Callee, Chain, Step
-from ...kernels.observers import saving_is_hooked, unobserved
+from ...kernels.observers import unobserved
 from .operations import OPERATIONS, Kernels, launchers
 from .results import promoted
 
@@ -259,7 +259,9 @@ def _call(run: ForwardPass, step: Step, callee: Callee, *tensors: Tensor) -> Any
         return (callee.run(*tensors),), ()
     leaves = [it.detach().requires_grad_(at in run.wanted) for at, it in zip(step.inputs[1:], tensors, strict=True)]
     # What it saves is read a moment later, so hooks that offload must not see it.
-    hooks = saved_tensors_hooks(Tensor.detach, lambda it: it) if saving_is_hooked() else contextlib.nullcontext()
+    hooks = (
+        saved_tensors_hooks(Tensor.detach, lambda it: it) if _compat.saving_is_hooked() else contextlib.nullcontext()
+    )
     with torch.enable_grad(), hooks:
         out = callee.run(*leaves)
     return (out.detach(),), (out, *leaves)
