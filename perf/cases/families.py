@@ -138,6 +138,7 @@ def embedding(shape: Shape, device: torch.device) -> dict[str, Rival]:
         "patched": partial(ways.patched, stock, step()),
         "patched, skip_padding": partial(ways.patched, stock, step(), skip_padding=True),
         ORDINARY: partial(ways.patched, stock, step(), skip_padding=True, graph_layers=False),
+        "patched, no graphs, padding kept": partial(ways.patched, stock, step(), graph_layers=False),
         COMPILED: partial(ways.compiled_and_replayed, stock, step(), step()),
     }
     return {name: Rival("ours" if "patched" in name else "peer", way, verify) for name, way in everyone.items()}

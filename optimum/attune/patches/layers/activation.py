@@ -1,5 +1,7 @@
 """Activations that equal one of `ops.glu`'s, alone or as a gate, and the linear layer that follows them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +16,13 @@ from ..foreign import calls_are_intercepted
 from ..probe import agree, noise, probe, stand_in
 from .builder import Builder
 from .parts import Fusing, parameter
+
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.ops.aten.silu_.default,
+    "gelu_tanh": functools.partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "gelu": torch.ops.aten.gelu_.default,
+    "relu": torch.relu_,
+}
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,21 @@ class _Activation:
             hidden = glu(gate, up, activation=name, gated=self.gated, backend=backend)
         return hidden if down is None else down.forward(hidden)
 
+    def overwriting(self, fusing: Fusing | None, gate: Tensor, up: None) -> Tensor:
+        """In inference a layer's widest tensor need not exist twice. A torch mode may have kept it, though."""
+        is_watched = calls_are_intercepted() or _compat.len_torch_dispatch_stack()
+        if not fusing or torch.is_grad_enabled() or is_watched or type(gate) is not Tensor:
+            return self(fusing, gate, up)
+        hidden = _IN_PLACE[self.name](gate)
+        return hidden if self.down is None else self.down.forward(hidden)
+
     def emit(self, builder: Builder, gate: int, up: int) -> int:
         down = self.down
         parameters = [builder.none if down is None else builder.parameter(down, it) for it in ("weight", "bias")]
         label = "gated activation" if self.gated else "activation"
-        return builder.emit(self, (gate, up), ("glu", parameters, self.name, self.gated), label=label)
+        overwriting = self.overwriting if self.name in _IN_PLACE and not self.gated else None
+        step = "glu", parameters, self.name, self.gated
+        return builder.emit(self, (gate, up), step, label=label, overwriting=overwriting)
 
 
 def _trained_weight(linear: nn.Linear, x: Tensor) -> Tensor | None:

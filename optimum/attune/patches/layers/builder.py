@@ -1,6 +1,7 @@
 """Collects a call's instructions, drops those that nothing reads, and groups the others into a program's chains."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ class Builder:
     def emit(
         self, function: Callable[..., Any], inputs: Sequence[int], step: tuple[Any, ...] | None = None, *,
         results: int = 1, is_pure: bool = True, label: str = "", comes_first: bool = False,
-        call: Call | None = None,
+        call: Call | None = None, overwriting: Callable[..., Any] | None = None,
     ) -> Any:  # fmt: skip
         """Returns its register, or one for each result. `step` is a kind, its further inputs, and its options.
 
@@ -52,7 +53,7 @@ class Builder:
         inputs = tuple(map(self.current, inputs))
         outputs = tuple(self.constant(...) for _ in range(results))
         chained = None if step is None else Step(step[0], (*inputs, *step[1]), outputs, step[2:])
-        instruction = Instruction(function, inputs, outputs, chained, is_pure, label, call)
+        instruction = Instruction(function, inputs, outputs, chained, is_pure, label, call, overwriting)
         self._instructions.insert(0 if comes_first else len(self._instructions), instruction)
         self._first += [instruction] * comes_first
         self._makers.update(dict.fromkeys(outputs, instruction))
@@ -77,6 +78,8 @@ class Builder:
             if not it.is_pure or not live.isdisjoint(it.outputs):
                 kept.append((it, tuple({*it.inputs, *it.outputs} - live)))
                 live.update(it.inputs)
+        reads = Counter([*results, *(register for it, _ in kept for register in it.inputs)])
+        kept = [(self._in_place_if_unseen(it, reads), spent) for it, spent in kept]
         whole = self._whole([it for it, _ in reversed(kept)], result, is_checkpointed)
         if is_checkpointed:
             # A recomputation stops at the last saved tensor. torch saves before a product, and a chain after it.
@@ -94,6 +97,13 @@ class Builder:
         return Program(
             tuple(self._rest), segments, result, frozenset(it.label for it, _ in kept) - {""}, whole, is_checkpointed
         )
+
+    def _in_place_if_unseen(self, instruction: Instruction, reads: Counter[int]) -> Instruction:
+        """A product's result is new memory, which is its only reader's to overwrite."""
+        if instruction.overwriting is None or reads[first := instruction.inputs[0]] > 1:
+            return instruction
+        is_new = (maker := self.maker(first)) is not None and maker.step is not None and maker.step.kind == "linear"
+        return instruction._replace(function=instruction.overwriting) if is_new else instruction
 
     def _whole(
         self, instructions: list[Instruction], result: int | tuple[int, ...], is_recomputed: bool

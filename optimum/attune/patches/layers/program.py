@@ -31,6 +31,7 @@ class Instruction(NamedTuple):
     is_pure: bool = True  # Otherwise it runs even if nothing reads its outputs.
     label: str = ""  # what it fuses, for the report
     call: Call | None = None
+    overwriting: Callable[..., Any] | None = None  # `function`, for a first input that no other code can see
 
 
 class Segment(NamedTuple):
