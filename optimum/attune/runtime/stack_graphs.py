@@ -146,25 +146,28 @@ class StackRecording:
         return [copies.get(id(it)) for it in self.gradients]
 
     def __call__(self, call: StackCall, claim: Claim) -> Sequence[Tensor]:
+        state = graphs.random_state(claim.lane.device) if self.gradients else None
+        with torch.no_grad():  # First, so that the device works while a node with hundreds of inputs is built.
+            outputs = self.forward(call.tensors)
         if not self.gradients:
-            with torch.no_grad():
-                return self.forward(call.tensors)
+            return outputs
         sources = [it for it, is_used in zip(call.sources(), self.is_used, strict=True) if is_used]
-        return _Replayed.apply(self, call, claim, *sources)
+        return _Replayed.apply(self, call, claim, (state, outputs), *sources)
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: StackRecording, call: StackCall, claim: Claim, *sources: Tensor) -> Any:
-        device = claim.lane.device
+    def forward(ctx: Any, recording: StackRecording, call: StackCall, claim: Claim, ran: Any, *sources: Tensor) -> Any:
+        """`ran` has the generator's state before the replay, and the replay's outputs."""
+        device, (ctx.state, outputs) = claim.lane.device, ran
         ctx.recording, ctx.claim, ctx.is_used = recording, claim, recording.is_used
-        ctx.call, ctx.state = call._replace(tensors=call.tensors[1:]), graphs.random_state(device)
+        ctx.call = call._replace(tensors=call.tensors[1:])
         ctx.autocast = torch.autocast(
             device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         )
         ctx.save_for_backward(*sources)  # So that an edit of a weight in between is refused, as on stock.
         ctx.set_materialize_grads(False)
-        return recording.forward(call.tensors)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Any) -> tuple[Tensor | None, ...]:
@@ -182,7 +185,7 @@ class _Replayed(torch.autograd.Function):
                 with graphs.forked_generator(first.device, ctx.state), ctx.autocast:
                     outputs = call.run(leaves[0], *call.tensors[1:])
                 found = backward(outputs, d_outputs, leaves, create_graph)
-        return None, None, None, *(it for it, is_used in zip(found, ctx.is_used, strict=True) if is_used)
+        return None, None, None, None, *(it for it, is_used in zip(found, ctx.is_used, strict=True) if is_used)
 
 
 def ordinary_results(call: StackCall) -> tuple[Results, int]:
