@@ -49,10 +49,24 @@ def test_inference_overwrites_and_matches_stock(hidden_act, mode, device, overwr
     assert overwritten == [NAMES[hidden_act]] * 2
 
 
-def test_nothing_is_overwritten_while_gradients_are_on(device, overwritten):
-    _, fused, ids = encoders(device)
-    fused(ids)[0].sum().backward()
-    assert not overwritten
+@torch.no_grad()
+def test_an_activation_that_torch_has_not_in_place_matches_stock(device):
+    stock, fused, ids = encoders(device, "relu2")
+    assert relative_error(fused(ids)[0], stock(ids)[0]) < 1e-5
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("obstacle", [None, "gradients", "no backend", "a subclass"])
+def test_only_plain_fused_inference_overwrites(obstacle, overwritten):
+    builder, projection, x = Builder([torch.Tensor]), nn.Linear(8, 8), torch.ones(2, 8)
+    program = builder.finish(activation.emit_activation(builder, nn.ReLU(), linear.emit_linear(builder, projection, 1)))
+    fusing = None if obstacle == "no backend" else Fusing(None)
+    with torch.set_grad_enabled(obstacle == "gradients"):
+        program.run(projection, fusing, [x.as_subclass(Subclass) if obstacle == "a subclass" else x])
+    assert overwritten == ([] if obstacle else ["relu"])
 
 
 def test_a_result_that_a_hook_keeps_stays_whole(device, overwritten):
@@ -84,15 +98,18 @@ def test_nothing_is_overwritten_that_a_torch_mode_saw(mode, device, overwritten)
     assert not overwritten
 
 
-@pytest.mark.parametrize("use", ["returned", "read again", "the caller's"])
+@pytest.mark.parametrize("use", ["returned", "read again", "the caller's", "a view of the caller's"])
 @torch.no_grad()
 def test_a_value_with_another_reader_stays_whole(use):
     builder, projection, x = Builder([torch.Tensor]), nn.Linear(8, 8), torch.linspace(-1, 1, 16).view(2, 8)
-    value = 1 if use == "the caller's" else linear.emit_linear(builder, projection, 1)
+    is_callers = "caller" in use
+    value = 1 if is_callers else linear.emit_linear(builder, projection, 1)
+    if "view" in use:
+        value = builder.emit(lambda fusing, it: it[:], [value], ("rows", ()))
     results = (activation.emit_activation(builder, nn.ReLU(), value),)
-    if use != "the caller's":
+    if not is_callers:
         results += (value if use == "returned" else builder.emit(lambda fusing, it: it, [value]),)
-    expected = x.clone() if use == "the caller's" else projection(x)
+    expected = x.clone() if is_callers else projection(x)
     activated, *others = builder.finish(results).run(projection, Fusing(None), [x])
     assert torch.equal(activated, expected.relu())
     assert torch.equal(others[0] if others else x, expected)
