@@ -14,7 +14,7 @@ from .. import _compat
 from ..backends import devices
 from ..backends.registry import all_backends, requested_name
 from ..runtime import graphs
-from .foreign import COLLECTING, calls_are_intercepted, defining_class, foreign_function, has_hooks, is_stock_class
+from .foreign import COLLECTING, defining_class, foreign_function, has_hooks, is_stock_class, operations_are_watched
 from .layers.projection import dequantiser
 from .snapshot import remembered
 
@@ -44,7 +44,7 @@ def fingerprint(model: nn.Module, device: torch.device, places: Places | str | N
 
     A caller that notices edits of the model itself brings its `places`.
     """
-    if _compat.len_torch_dispatch_stack() or calls_are_intercepted():
+    if operations_are_watched():
         return "a mode intercepts torch's operations"
     if isinstance(places := places or known_places(model), str):
         return places

@@ -116,6 +116,11 @@ def calls_are_intercepted() -> bool:
     )
 
 
+def operations_are_watched() -> bool:
+    """Whether such a mode or a `TorchDispatchMode` is open."""
+    return bool(_compat.len_torch_dispatch_stack()) or calls_are_intercepted()
+
+
 def foreign_function(module: nn.Module) -> str | None:
     """The name of an attribute that the module may call, such as an activation, and that is no library's."""
     for name, value in vars(module).items():

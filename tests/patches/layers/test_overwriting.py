@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import BaseTorchFunctionMode
 
 from optimum import attune
 from optimum.attune.patches.layers import activation, linear
 from optimum.attune.patches.layers.builder import Builder
 from optimum.attune.patches.layers.parts import Fusing
+from tests.patches.spies import HostReads
 from tests.patches.tiny import batch_for, relative_error, tiny_model
 
 pytest.importorskip("triton")
@@ -80,17 +80,7 @@ def test_a_result_that_a_hook_keeps_stays_whole(device, overwritten):
     assert overwritten == ["gelu"]  # in the other layer
 
 
-class FunctionMode(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
-
-
-class DispatchMode(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("mode", [FunctionMode, DispatchMode])
+@pytest.mark.parametrize("mode", [BaseTorchFunctionMode, HostReads])
 def test_nothing_is_overwritten_that_a_torch_mode_saw(mode, device, overwritten):
     _, fused, ids = encoders(device)
     with torch.no_grad(), mode():

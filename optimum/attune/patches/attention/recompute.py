@@ -8,7 +8,7 @@ from torch import nn
 from ... import _compat
 from ...backends.registry import requested_name
 from ...runtime.mask import Mask
-from ..foreign import calls_are_intercepted
+from ..foreign import operations_are_watched
 
 
 class Request(NamedTuple):
@@ -37,7 +37,7 @@ def request_for(module: nn.Module, mask: object) -> Request:
         earlier = mask.request if isinstance(mask, Mask) else None
         if (earlier := earlier or _last_requests.get(module)) is not None:
             return earlier._replace(is_replay=True)
-    is_watched = bool(_compat.len_torch_dispatch_stack()) or calls_are_intercepted()
+    is_watched = operations_are_watched()
     request = _last_requests[module] = Request(requested_name(), weights_are_collected(), False, is_watched)
     if isinstance(mask, Mask):
         mask.request = request

@@ -12,7 +12,7 @@ from ... import _compat
 from ...ops._checks import autocast_is_on
 from ...ops._fusing import fusing_backend
 from ...ops._glu import ACTIVATIONS, glu
-from ..foreign import calls_are_intercepted
+from ..foreign import calls_are_intercepted, operations_are_watched
 from ..probe import agree, noise, probe, stand_in
 from .builder import Builder
 from .parts import Fusing, parameter
@@ -51,8 +51,7 @@ class _Activation:
 
     def overwriting(self, fusing: Fusing | None, gate: Tensor, up: None) -> Tensor:
         """In inference a layer's widest tensor need not exist twice. A torch mode may have kept it, though."""
-        is_watched = calls_are_intercepted() or _compat.len_torch_dispatch_stack()
-        if not fusing or torch.is_grad_enabled() or is_watched or type(gate) is not Tensor:
+        if not fusing or torch.is_grad_enabled() or operations_are_watched() or type(gate) is not Tensor:
             return self(fusing, gate, up)
         hidden = _IN_PLACE[self.name](gate)
         return hidden if self.down is None else self.down.forward(hidden)

@@ -58,7 +58,7 @@ def replayed_batch(forward: Wrapper, base: Any, state: State, inputs: dict[str, 
     room = graphs.rounded(rows, 2), max(length, min(graphs.rounded(max(length, SHORTEST), 4), most_tokens(base)))
     if room != (rows, length):
         given = [pad(it, (0, room[1] - length, 0, room[0] - rows)) for it in given]
-    # All rows at once: in two halves they would need half the pool, but leave the device too little to do.
+    # All rows at once: in two halves they would need half the pool, but more time.
     call = StackCall(run, given, (), False, 0)
     found = variant.replay(call, (names, tuple(constants.items()), zeroes), state.counters.counts, False)
     if isinstance(found, str):
